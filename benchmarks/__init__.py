@@ -1,0 +1,3 @@
+"""lowerkit beside its baselines. Each module in SUITES has a `main` that prints its tables."""
+
+SUITES = ("kernels", "torchscript")

@@ -1,0 +1,91 @@
+"""The networks that the benchmarks export. Each comes with its example inputs."""
+
+import torch
+from torch import nn
+
+Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
+
+BERT = "google-bert/bert-base-uncased"
+RESNET = "microsoft/resnet-50"
+TOKENS = 32
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.query, self.key, self.value, self.mix = (nn.Linear(width, width) for _ in range(4))
+        self.feed = nn.Sequential(
+            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = (
+            layer(x).view(*x.shape[:2], self.heads, -1).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        attention = (query @ key.transpose(2, 3) / 8).softmax(-1)
+        x = self.norms[0](x + self.mix((attention @ value).transpose(1, 2).flatten(2)))
+        return self.norms[1](x + self.feed(x))
+
+
+def encoder(layers: int = 12, width: int = 768, words: int = 30522) -> Example:
+    """A transformer with seeded weights; of BERT-base's size by default."""
+    torch.manual_seed(0)
+    blocks = (Block(width, max(width // 64, 1)) for _ in range(layers))
+    model = nn.Sequential(nn.Embedding(words, width), *blocks)
+    return model.eval(), (torch.randint(words, (1, TOKENS)),)
+
+
+def tiny() -> Example:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 4)).eval(), (
+        torch.ones(1, 16),
+    )
+
+
+class FirstOutput(nn.Module):
+    """Gives a hub model positional inputs and a single output."""
+
+    def __init__(self, model: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.names = names
+        self.options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=False)), **self.options)[0]
+
+
+def from_hub(name: str, dtype: torch.dtype = torch.float32) -> Example:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", dtype=dtype)
+    config = model.config
+    torch.manual_seed(0)
+    if model.main_input_name == "input_ids":
+        tokens = torch.randint(config.vocab_size, (1, TOKENS))
+        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    elif model.main_input_name == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        inputs = {"pixel_values": torch.randn(1, 3, side, side, dtype=dtype)}
+    elif model.main_input_name == "input_features":
+        frames = 2 * config.max_source_positions
+        inputs = {"input_features": torch.randn(1, config.num_mel_bins, frames, dtype=dtype)}
+    else:
+        inputs = {model.main_input_name: torch.randn(1, 16000, dtype=dtype)}
+    if getattr(config, "is_encoder_decoder", False) and "pixel_values" not in inputs:
+        inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (1, TOKENS))
+        inputs["decoder_attention_mask"] = torch.ones(1, TOKENS, dtype=torch.int64)
+    # The weights are memory-mapped. Read now, their pages do not count toward an export's peak.
+    for weight in model.state_dict().values():
+        weight.sum()
+    return FirstOutput(model, list(inputs)).eval(), tuple(inputs.values())
+
+
+def load(name: str) -> Example:
+    built_in = {"encoder": encoder, "tiny": tiny}
+    return built_in[name]() if name in built_in else from_hub(name)

@@ -1,0 +1,87 @@
+#include "bindings/bindings.h"
+
+#include <stdlib.h>
+
+#include "onnx/splice.h"
+
+/* The fill borrows from the tuple, whose items are all immutable. */
+static bool parse_fill(PyObject *tuple, lk_fill *fill) {
+    const char *dims;
+    Py_ssize_t dims_size;
+    Py_ssize_t size;
+    Py_ssize_t location_size;
+    Py_ssize_t offset;
+    if (!PyTuple_Check(tuple)) {
+        PyErr_SetString(PyExc_TypeError, "a fill must be a tuple");
+        return false;
+    }
+    if (!PyArg_ParseTuple(tuple, "z#nz#n:Fill", &dims, &dims_size, &size, &fill->location,
+                          &location_size, &offset)) {
+        return false;
+    }
+    if (size < 0 || offset < 0) {
+        PyErr_SetString(PyExc_ValueError, "a fill has a negative size or offset");
+        return false;
+    }
+    fill->dims = dims;
+    fill->rank = (size_t)dims_size / sizeof(int64_t);
+    fill->size = (size_t)size;
+    fill->location_size = (size_t)location_size;
+    fill->offset = (uint64_t)offset;
+    return true;
+}
+
+/* Returns (bytes, [(offset, id), ...]). */
+static PyObject *rewritten_to_python(const lk_rewritten *result) {
+    const lk_hole *holes = (const lk_hole *)result->holes.data;
+    const size_t count = result->holes.size / sizeof *holes;
+    PyObject *list = PyList_New((Py_ssize_t)count);
+    for (size_t index = 0; list && index < count; index++) {
+        PyObject *hole =
+            Py_BuildValue("nn", (Py_ssize_t)holes[index].offset, (Py_ssize_t)holes[index].id);
+        if (!hole || PyList_SetItem(list, (Py_ssize_t)index, hole) < 0) {
+            Py_CLEAR(list);
+        }
+    }
+    const char *bytes = result->bytes.data ? result->bytes.data : "";
+    return list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)result->bytes.size, list) : NULL;
+}
+
+static PyObject *splice_stubs(PyObject *module, PyObject *args) {
+    (void)module;
+    const char *skeleton;
+    Py_ssize_t size;
+    const char *marker;
+    Py_ssize_t marker_size;
+    PyObject *tuples;
+    if (!PyArg_ParseTuple(args, "y#y#O!:onnx_splice", &skeleton, &size, &marker, &marker_size,
+                          &PyTuple_Type, &tuples)) {
+        return NULL;
+    }
+    if (marker_size != LK_MARKER_SIZE) {
+        return PyErr_Format(PyExc_ValueError, "a marker has %d bytes", LK_MARKER_SIZE);
+    }
+    lk_rewritten result = {0};
+    lk_status status = {.code = LK_STOPPED};
+    const size_t count = (size_t)PyTuple_Size(tuples);
+    lk_fill *fills = lk_allocate(count, sizeof *fills, &status);
+    bool ok = fills != NULL;
+    for (size_t index = 0; ok && index < count; index++) {
+        ok = parse_fill(PyTuple_GetItem(tuples, (Py_ssize_t)index), &fills[index]);
+    }
+    ok = ok && lk_onnx_splice((const uint8_t *)skeleton, (size_t)size, (const uint8_t *)marker,
+                              fills, count, &result, &status);
+    PyObject *answer = ok ? rewritten_to_python(&result) : lk_raise(&status);
+    free(fills);
+    free(result.bytes.data);
+    free(result.holes.data);
+    return answer;
+}
+
+int lk_add_onnx_area(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"onnx_splice", splice_stubs, METH_VARARGS, NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,27 @@
+/* The few compiler features that we use beyond C11, each with a fallback. */
+#ifndef LK_CORE_COMPILER_H
+#define LK_CORE_COMPILER_H
+
+#include <stdint.h>
+
+/* With a check around every access, unrolled kernels take minutes to compile. */
+#if defined(__GNUC__) && !defined(__SANITIZE_ADDRESS__)
+#define LK_ALWAYS_INLINE static inline __attribute__((always_inline))
+#define LK_UNROLL _Pragma("GCC unroll 16")
+#else
+#define LK_ALWAYS_INLINE static inline
+#define LK_UNROLL
+#endif
+
+#ifdef __GNUC__
+/* The sum is made of integers, since it may lie outside the object. */
+#define LK_PREFETCH(base, offset) __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)))
+#define LK_PRINTF(text, first) __attribute__((format(printf, text, first)))
+#else
+#define LK_PREFETCH(base, offset) ((void)(base))
+#define LK_PRINTF(text, first)
+#endif
+
+#define LK_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+#endif

@@ -1,0 +1,28 @@
+/* A box is a rectangular part of a copy, and the work of one thread. */
+#ifndef LK_TENSOR_BOX_H
+#define LK_TENSOR_BOX_H
+
+#include "core/sizes.h"
+#include "tensor/copy.h"
+
+typedef struct {
+    size_t extent;
+    ptrdiff_t src;
+    ptrdiff_t dst;
+} lk_box_axis;
+
+/* The output is contiguous along the last axis. The rank is 1 or more, and no extent is 0. */
+typedef struct {
+    const char *src;
+    const char *src_end;
+    char *dst;
+    size_t item_size;
+    size_t rank;
+    lk_box_axis axes[LK_MAX_RANK];
+} lk_box;
+
+/* Fails only for want of memory. */
+bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *cast,
+                 lk_status *status);
+
+#endif

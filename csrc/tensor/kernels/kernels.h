@@ -1,0 +1,60 @@
+/* The innermost loops, as one table for each instruction set. No pointer needs to be aligned. */
+#ifndef LK_TENSOR_KERNELS_KERNELS_H
+#define LK_TENSOR_KERNELS_KERNELS_H
+
+#include <stddef.h>
+
+#include "core/cpu.h"
+#include "core/status.h"
+
+/* A two-dimensional copy. Element (r, c) goes from src + r * src_row + c * src_col
+ * to dst + r * dst_row + c * width. */
+typedef struct {
+    const char *src;
+    const char *src_end; /* a kernel may read bytes that it does not need, up to here */
+    char *dst;
+    size_t width; /* of an element, in bytes */
+    size_t rows;
+    size_t cols;
+    ptrdiff_t src_row;
+    ptrdiff_t src_col;
+    ptrdiff_t dst_row;
+} lk_plane;
+
+typedef void (*lk_plane_kernel)(const lk_plane *plane);
+typedef void (*lk_cast_kernel)(const char *src, char *dst, size_t count);
+
+/* The types that convert from and to float32. */
+typedef enum {
+    LK_BFLOAT16,
+    LK_FLOAT16,
+    LK_FLOAT8_E4M3FN,
+    LK_FLOAT8_E5M2,
+    LK_NARROW_COUNT
+} lk_narrow;
+
+#define LK_WIDEST_TRANSPOSE 8
+
+typedef struct {
+    /* By width, and null where there is none. These need src_row == width. */
+    lk_plane_kernel transpose[LK_WIDEST_TRANSPOSE + 1];
+    /* For a plane of one column whose elements are long runs that lie far apart. */
+    lk_plane_kernel copy_rows;
+    lk_cast_kernel narrow[LK_NARROW_COUNT];
+    lk_cast_kernel widen[LK_NARROW_COUNT];
+} lk_kernels;
+
+/* Copies any plane, one element at a time. */
+void lk_gather(const lk_plane *plane);
+
+extern const lk_kernels lk_portable_kernels;
+extern const lk_kernels lk_avx2_kernels;
+extern const lk_kernels lk_neon_kernels;
+
+/* Finds the tier of this name, or the best one that runs here for a null or empty name. */
+bool lk_tier_find(const char *name, lk_tier *tier, lk_status *status);
+
+/* The tier must run here. */
+const lk_kernels *lk_tier_kernels(lk_tier tier);
+
+#endif

@@ -1,0 +1,326 @@
+/* Transposes written once on vector.h, for AVX2 and NEON alike.
+ *
+ * A lane holds `side` elements, and a square of side * side elements is turned inside one lane of
+ * `side` vectors. The lanes hold different squares. A ragged edge is covered by a last tile that
+ * overlaps the one before it. Everything is inlined into the entry points, so that `width` and the
+ * counts that bound the unrolled loops are constants. */
+#include "tensor/kernels/transpose.h"
+
+#include "core/cpu.h"
+
+#if defined(LK_BUILDS_AVX2) || defined(LK_BUILDS_NEON)
+
+#include <string.h>
+
+#include "core/sizes.h"
+#include "tensor/kernels/vector.h"
+
+enum { MAX_SIDE = 16, MAX_CHANNELS = 4 };
+
+/* The start of the tile after the one at `at`, or `extent` when none is left. */
+LK_ALWAYS_INLINE size_t next_tile(size_t at, size_t tile, size_t extent) {
+    return at + tile == extent ? extent : lk_min(at + tile, extent - tile);
+}
+
+/* `side` perfect shuffles in all turn the square. The compiler drops what feeds no stored row. */
+LK_VECTOR_INLINE void turn(lk_vector *square, size_t width) {
+    const size_t half = LK_LANE / width / 2;
+    LK_UNROLL
+    for (size_t stage = 1; stage <= half; stage *= 2) {
+        lk_vector zipped[MAX_SIDE];
+        LK_UNROLL
+        for (size_t index = 0; index < 2 * half; index++) {
+            zipped[index] = lk_zip(square[index / 2], square[index / 2 + half], width, index % 2);
+        }
+        LK_UNROLL
+        for (size_t index = 0; index < 2 * half; index++) {
+            square[index] = zipped[index];
+        }
+    }
+}
+
+/* The first `rows` rows of a strip, in tiles whose squares lie side by side. Needs a whole tile of
+ * columns, and reads a whole lane of each column. */
+LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
+    const size_t side = LK_LANE / width;
+    for (size_t col = 0; col < p.cols; col = next_tile(col, side * LK_LANES, p.cols)) {
+        const char *src = p.src + lk_steps(col, p.src_col);
+        char *dst = p.dst + col * width;
+        lk_vector square[MAX_SIDE];
+        LK_UNROLL
+        for (size_t index = 0; index < side; index++) {
+            square[index] =
+                lk_load_lanes(src + lk_steps(index, p.src_col), lk_steps(side, p.src_col));
+        }
+        turn(square, width);
+        LK_UNROLL
+        for (size_t index = 0; index < rows; index++) {
+            lk_store(dst + lk_steps(index, p.dst_row), square[index]);
+        }
+    }
+}
+
+/* Fewer rows than a square has: conv kernels such as 3x3 spend most of their time here. */
+LK_VECTOR_INLINE void short_wide_strip(const lk_plane p, size_t width) {
+#define ROWS(count)                                                                                \
+    case count:                                                                                    \
+        if ((count) * width < LK_LANE) {                                                           \
+            wide_strip(p, width, count);                                                           \
+        }                                                                                          \
+        break;
+    switch (p.rows) {
+        // clang-format off
+        ROWS(1) ROWS(2) ROWS(3) ROWS(4) ROWS(5) ROWS(6) ROWS(7) ROWS(8)
+        ROWS(9) ROWS(10) ROWS(11) ROWS(12) ROWS(13) ROWS(14) ROWS(15)
+            // clang-format on
+            default : break;
+    }
+#undef ROWS
+}
+
+LK_ALWAYS_INLINE lk_plane rows_from(lk_plane p, size_t row) {
+    p.src += lk_steps(row, p.src_row);
+    p.dst += lk_steps(row, p.dst_row);
+    p.rows -= row;
+    return p;
+}
+
+/* Whether a whole lane can be read from the first row of every column. */
+LK_ALWAYS_INLINE bool lanes_are_readable(const lk_plane p) {
+    const char *highest = p.src + (p.src_col > 0 ? lk_steps(p.cols - 1, p.src_col) : 0);
+    return (size_t)(p.src_end - highest) >= LK_LANE;
+}
+
+/* Copies and takes away the last columns, while the tensor ends within a lane of them. */
+LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p) {
+    while (p.cols > 0 && !lanes_are_readable(p)) {
+        p.cols--;
+        lk_plane column = p;
+        column.src += lk_steps(p.cols, p.src_col);
+        column.dst += p.cols * p.width;
+        column.cols = 1;
+        lk_gather(&column);
+    }
+    return p;
+}
+
+/* One tile of any size up to `side` rows, with its squares `shift` columns apart. */
+LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t shift) {
+    const size_t side = LK_LANE / width;
+    lk_vector square[MAX_SIDE];
+    LK_UNROLL
+    for (size_t index = 0; index < side; index++) {
+        square[index] =
+            lk_load_lanes(p.src + lk_steps(index, p.src_col), lk_steps(shift, p.src_col));
+    }
+    turn(square, width);
+    LK_UNROLL
+    for (size_t index = 0; index < side; index++) {
+        for (size_t lane = 0; lane < LK_LANES && index < p.rows; lane++) {
+            lk_store_lane(p.dst + lk_steps(index, p.dst_row) + lane * shift * width, square[index],
+                          lane);
+        }
+    }
+}
+
+/* A plane with at least `side` columns. */
+LK_VECTOR_INLINE void transpose_strips(lk_plane p, size_t width) {
+    const size_t side = LK_LANE / width;
+    for (size_t row = 0; row < p.rows; row += side) {
+        lk_plane strip = rows_from(p, row);
+        if (strip.rows < side) {
+            strip = trim_unreadable(strip);
+        }
+        if (strip.cols < side) {
+            const lk_plane rest = strip;
+            lk_gather(&rest);
+        } else if (strip.cols < side * LK_LANES) {
+            ragged_tile(strip, width, strip.cols - side);
+        } else if (strip.rows < side) {
+            short_wide_strip(strip, width);
+        } else {
+            wide_strip(strip, width, side);
+        }
+    }
+}
+
+/* One tile whose squares lie one below the other, from the first `cols` columns. It stores a whole
+ * lane for each row, from the top row down. */
+LK_VECTOR_INLINE void tall_tile(const lk_plane p, size_t width, size_t cols) {
+    const size_t side = LK_LANE / width;
+    lk_vector square[MAX_SIDE];
+    LK_UNROLL
+    for (size_t index = 0; index < side; index++) {
+        square[index] = lk_load(p.src + lk_steps(lk_min(index, cols - 1), p.src_col));
+    }
+    turn(square, width);
+    LK_UNROLL
+    for (size_t lane = 0; lane < LK_LANES; lane++) {
+        LK_UNROLL
+        for (size_t index = 0; index < side; index++) {
+            lk_store_lane(p.dst + lk_steps(lane * side + index, p.dst_row), square[index], lane);
+        }
+    }
+}
+
+/* Needs a tall tile of rows, and `side` columns. */
+LK_VECTOR_INLINE void transpose_tall(const lk_plane p, size_t width) {
+    const size_t side = LK_LANE / width;
+    for (size_t row = 0; row < p.rows; row = next_tile(row, side * LK_LANES, p.rows)) {
+        for (size_t col = 0; col < p.cols; col = next_tile(col, side, p.cols)) {
+            lk_plane tile = rows_from(p, row);
+            tile.src += lk_steps(col, p.src_col);
+            tile.dst += col * width;
+            tall_tile(tile, width, side);
+        }
+    }
+}
+
+/* Output rows that are adjacent, and from a quarter of a lane to a lane long. What a store spills
+ * into later rows, their own stores overwrite. The last rows have no such cover, so the last tile
+ * goes through a buffer. Needs a tall tile of rows. */
+LK_VECTOR_INLINE void transpose_narrow(const lk_plane p, size_t width) {
+    const size_t tile_rows = LK_LANE / width * LK_LANES;
+    const size_t spilled_rows = (LK_LANE - 1) / (p.cols * width);
+    size_t row = 0;
+    while (row + tile_rows + spilled_rows <= p.rows) {
+        tall_tile(rows_from(p, row), width, p.cols);
+        row += tile_rows;
+    }
+    while (row < p.rows) {
+        char buffer[(MAX_SIDE * LK_LANES + 1) * LK_LANE];
+        row = lk_min(row, p.rows - tile_rows);
+        lk_plane tile = rows_from(p, row);
+        char *dst = tile.dst;
+        tile.dst = buffer;
+        tall_tile(tile, width, p.cols);
+        memcpy(dst, buffer, tile_rows * p.cols * width);
+        row += tile_rows;
+    }
+}
+
+/* With a few channels, `channels` lanes hold `side` whole pixels. This is the lk_pick that moves
+ * bytes of input lane `from` to output lane `to`. It folds to a constant. */
+LK_VECTOR_INLINE lk_vector channel_picks(size_t width, size_t channels, bool to_pixels, size_t to,
+                                         size_t from) {
+    uint8_t indices[LK_LANES][LK_LANE];
+    LK_UNROLL
+    for (size_t byte = 0; byte < LK_LANE; byte++) {
+        size_t element = (to * LK_LANE + byte) / width;
+        size_t source = to_pixels ? element % channels * LK_LANE + element / channels * width
+                                  : (byte / width * channels + to) * width;
+        source += byte % width;
+        LK_UNROLL
+        for (size_t lane = 0; lane < LK_LANES; lane++) {
+            indices[lane][byte] = source / LK_LANE == from ? (uint8_t)(source % LK_LANE) : 128;
+        }
+    }
+    return lk_load((const char *)indices);
+}
+
+/* Planes to pixels (NCHW to NHWC), or back. Needs a vector of pixels. */
+LK_VECTOR_INLINE void shuffle_channels(const lk_plane p, size_t width, size_t channels,
+                                       bool to_pixels) {
+    const size_t pixels = to_pixels ? p.rows : p.cols;
+    const size_t stores = to_pixels ? channels * LK_LANES : channels;
+    const size_t lane_step = channels * LK_LANE;
+    lk_vector picks[MAX_CHANNELS][MAX_CHANNELS];
+    LK_UNROLL
+    for (size_t pair = 0; pair < channels * channels; pair++) {
+        picks[pair / channels][pair % channels] =
+            channel_picks(width, channels, to_pixels, pair / channels, pair % channels);
+    }
+    for (size_t at = 0; at < pixels; at = next_tile(at, LK_LANE / width * LK_LANES, pixels)) {
+        lk_vector in[MAX_CHANNELS];
+        lk_vector out[MAX_CHANNELS];
+        LK_UNROLL
+        for (size_t from = 0; from < channels; from++) {
+            in[from] = to_pixels ? lk_load(p.src + lk_steps(from, p.src_col) + at * width)
+                                 : lk_load_lanes(p.src + at * channels * width + from * LK_LANE,
+                                                 (ptrdiff_t)lane_step);
+        }
+        LK_UNROLL
+        for (size_t to = 0; to < channels; to++) {
+            out[to] = lk_pick(in[0], picks[to][0]);
+            LK_UNROLL
+            for (size_t from = 1; from < channels; from++) {
+                out[to] = lk_or(out[to], lk_pick(in[from], picks[to][from]));
+            }
+        }
+        LK_UNROLL
+        for (size_t index = 0; index < stores; index++) {
+            if (to_pixels) {
+                lk_store_lane(p.dst + at * channels * width + index * LK_LANE,
+                              out[index % channels], index / channels);
+            } else {
+                lk_store(p.dst + lk_steps(index, p.dst_row) + at * width, out[index]);
+            }
+        }
+    }
+}
+
+/* False if the plane is not a run of pixels of this many channels, on either side. */
+LK_VECTOR_INLINE bool try_channels(const lk_plane p, size_t width, size_t channels) {
+    const size_t side = LK_LANE / width;
+    const ptrdiff_t pixel = (ptrdiff_t)(channels * width);
+    if (channels >= side) {
+        return false;
+    }
+    if (p.cols == channels && p.dst_row == pixel && p.rows >= side * LK_LANES) {
+        shuffle_channels(p, width, channels, true);
+        return true;
+    }
+    if (p.rows == channels && p.src_col == pixel && p.cols >= side * LK_LANES) {
+        shuffle_channels(p, width, channels, false);
+        return true;
+    }
+    return false;
+}
+
+LK_VECTOR_INLINE void transpose(const lk_plane *plane, size_t width) {
+    const lk_plane p = *plane;
+    const size_t side = LK_LANE / width;
+    const bool tall = p.rows >= side * LK_LANES;
+    if (try_channels(p, width, 3) || try_channels(p, width, 2) || try_channels(p, width, 4)) {
+        return;
+    }
+    if (tall && p.cols >= side && p.cols < side * LK_LANES) {
+        transpose_tall(p, width);
+    } else if (p.cols >= side) {
+        transpose_strips(p, width);
+    } else if (tall && p.cols > MAX_CHANNELS && p.dst_row == (ptrdiff_t)(p.cols * width)) {
+        transpose_narrow(p, width);
+    } else {
+        lk_gather(plane);
+    }
+}
+
+LK_VECTOR_CODE void lk_transpose_1(const lk_plane *plane) { transpose(plane, 1); }
+
+LK_VECTOR_CODE void lk_transpose_2(const lk_plane *plane) { transpose(plane, 2); }
+
+LK_VECTOR_CODE void lk_transpose_4(const lk_plane *plane) { transpose(plane, 4); }
+
+LK_VECTOR_CODE void lk_transpose_8(const lk_plane *plane) { transpose(plane, 8); }
+
+LK_VECTOR_CODE void lk_copy_rows(const lk_plane *plane) {
+    enum { LINE = 64, ROWS_AHEAD = 8 };
+    const lk_plane p = *plane;
+    if (p.width < LINE) {
+        lk_gather(plane);
+        return;
+    }
+    for (size_t row = 0; row < p.rows; row++) {
+        const char *src = p.src + lk_steps(row, p.src_row);
+        char *dst = p.dst + lk_steps(row, p.dst_row);
+        for (size_t at = 0; at < p.width; at = next_tile(at, LINE, p.width)) {
+            LK_PREFETCH(src + at, ROWS_AHEAD * (size_t)p.src_row);
+            LK_UNROLL
+            for (size_t part = 0; part < LINE; part += sizeof(lk_vector)) {
+                lk_store(dst + at + part, lk_load(src + at + part));
+            }
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,43 @@
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lowerkit.stream import Segment
+
+CPU_TIER: str
+
+def copy(
+    array: NDArray[Any],
+    destination: NDArray[Any] | np.dtype[Any],
+    cast: int | None,
+    threads: int,
+    /,
+) -> NDArray[Any]:
+    """Copy into C order: into a contiguous array, or into a new one of the given type."""
+
+def reach(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, /) -> int:
+    """How many elements of its storage a torch tensor needs."""
+
+def segment_size(segment: Segment, /) -> int: ...
+def write(
+    sink: int | Callable[[bytes], object],
+    segments: Iterable[Segment],
+    progress: Callable[[int], object] | None,
+    threads: int,
+    /,
+) -> int:
+    """Stream to a file descriptor or a function. Returns the bytes written."""
+
+def join(segments: Iterable[Segment], size: int, threads: int, /) -> bytes: ...
+def onnx_splice(
+    skeleton: bytes,
+    marker: bytes,
+    fills: tuple[tuple[bytes | None, int, bytes | None, int], ...],
+    /,
+) -> tuple[bytes, list[tuple[int, int]]]:
+    """Turn stubs into tensors. A fill is (dims as int64s, size, location, offset).
+
+    Returns the model without its raw data, and the (offset, fill index) of each hole.
+    """

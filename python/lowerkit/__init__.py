@@ -1,0 +1,43 @@
+"""Makes PyTorch's exporters fast, lean and right.
+
+Importing this package loads no host, and not even NumPy: a script that `lowerkit run` starts may
+still set the variables that those libraries read on import.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from lowerkit.errors import ModelTooLargeError, UnreadableTensorError
+from lowerkit.patching import TargetStatus, patch, patched, status, unpatch
+from lowerkit.settings import get_num_threads, set_num_threads, set_progress
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "ModelTooLargeError",
+    "TargetStatus",
+    "UnreadableTensorError",
+    "get_num_threads",
+    "pack",
+    "patch",
+    "patched",
+    "set_num_threads",
+    "set_progress",
+    "status",
+    "to_numpy",
+    "unpatch",
+]
+
+if TYPE_CHECKING:
+    from lowerkit.tensor import pack, to_numpy
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'lowerkit' has no attribute {name!r}")
+        from lowerkit import tensor
+
+        globals()[name] = getattr(tensor, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,109 @@
+"""The `lowerkit` command."""
+
+import argparse
+import atexit
+import contextlib
+import importlib
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import lowerkit
+from lowerkit import launcher
+from lowerkit.hooks import TARGETS
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def summary() -> str:
+    """One line on what was accelerated and what fell back."""
+    served, left = [], []
+    for name, status in lowerkit.status().items():
+        if status.calls:
+            served.append(f"{name} ({_counted(status.calls, 'call')})")
+        for reason, count in status.fallback_reasons.items():
+            left.append(f"{name} ({_counted(count, 'call')}: {reason})")
+        if status.reason and status.state in ("active", "declined"):
+            left.append(f"{name} ({status.reason})")
+    line = (
+        f"accelerated {', '.join(served) or 'nothing'}; fell back on {', '.join(left) or 'nothing'}"
+    )
+    return "lowerkit: " + " ".join(line.split())
+
+
+def _print_summary(process: int) -> None:
+    if os.getpid() == process and sys.stderr is not None:  # a forked child inherits exit handlers
+        with contextlib.suppress(OSError, ValueError):
+            print(summary(), file=sys.stderr, flush=True)
+
+
+def _run(options: argparse.Namespace) -> int:
+    words = options.words[options.words[:1] == ["--"] :]
+    if options.module is not None:
+        words = options.module + words
+    if not words:
+        options.parser.error("give a script, or -m and a module")
+    if options.no_progress:
+        lowerkit.set_progress(False)
+    lowerkit.patch(*options.only)
+    # The first handler registered is the last to run.
+    atexit.register(_print_summary, os.getpid())
+    run = launcher.run_script if options.module is None else launcher.run_module
+    return run(words[0], words[1:])
+
+
+def _status(_: argparse.Namespace) -> int:
+    from lowerkit import _C
+
+    lowerkit.patch()
+    missing = {}
+    with warnings.catch_warnings(action="ignore"):
+        for name, hooks in TARGETS.items():
+            for hook in hooks:
+                try:
+                    importlib.import_module(hook.host)
+                except Exception as error:
+                    missing[name] = f"cannot import {hook.host}: {error}"
+    threads = _counted(lowerkit.get_num_threads(), "thread")
+    print(f"lowerkit {lowerkit.__version__}, {_C.CPU_TIER} kernels, {threads}")
+    for name, status in lowerkit.status().items():
+        print(f"{name:<12} {status.state:<9} {missing.get(name, status.reason)}".rstrip())
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lowerkit", description="Makes PyTorch's exporters fast, lean and right."
+    )
+    parser.add_argument("--version", action="version", version=f"lowerkit {lowerkit.__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    run = commands.add_parser(
+        "run",
+        help="run a script with lowerkit patched in",
+        usage="lowerkit run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+        allow_abbrev=False,
+    )
+    run.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=list(TARGETS),
+        help="patch only this target; may be repeated",
+    )
+    run.add_argument("--no-progress", action="store_true", help="show no progress bars")
+    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    run.set_defaults(handle=_run, parser=run)
+
+    status = commands.add_parser("status", help="show which targets work with the installed hosts")
+    status.set_defaults(handle=_status)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    return int(options.handle(options))

@@ -1,0 +1,15 @@
+"""The only code that assigns into a host. There is one file for each target."""
+
+from typing import NamedTuple
+
+
+class Hook(NamedTuple):
+    """Once the module `host` is imported, `installer` in the target's file gets it and a Patch."""
+
+    host: str
+    installer: str
+
+
+TARGETS: dict[str, tuple[Hook, ...]] = {
+    "onnx": (Hook("torch.onnx._internal.torchscript_exporter.utils", "install_torchscript"),),
+}

@@ -1,0 +1,52 @@
+"""Calls back when chosen modules have been imported."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _ReportingLoader:
+    """Stands in for a module's loader until the module runs, and leaves no trace in it."""
+
+    def __init__(self, spec: ModuleSpec, report: Callable[[ModuleType], None]) -> None:
+        self._spec = spec
+        self._loader: Any = spec.loader
+        self._report = report
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        module.__loader__ = self._spec.loader = self._loader
+        self._loader.exec_module(module)
+        self._report(module)
+
+
+class ImportWatcher:
+    """A finder that is in sys.meta_path only while it has something to wait for."""
+
+    def __init__(self, report: Callable[[ModuleType], None]) -> None:
+        self._report = report
+        self._names: frozenset[str] = frozenset()
+
+    def watch(self, names: frozenset[str]) -> None:
+        self._names = names
+        if bool(names) != (self in sys.meta_path):
+            # A new list, since an import in progress may be looping over the old one.
+            others = [finder for finder in sys.meta_path if finder is not self]
+            sys.meta_path = [self, *others] if names else others
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name not in self._names or self not in sys.meta_path:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module"):
+                    spec.loader = _ReportingLoader(spec, self._report)  # type: ignore[assignment]
+                return spec
+        return None

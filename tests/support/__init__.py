@@ -1,0 +1,38 @@
+"""What the tests of every area share."""
+
+import contextlib
+import os
+import subprocess
+import sys
+import textwrap
+
+import lowerkit
+
+
+@contextlib.contextmanager
+def served_by(target, *, calls=None, fallbacks=0):
+    """Patches the target, and asserts that its fast path ran inside the block."""
+    with lowerkit.patched(target):
+        before = lowerkit.status()[target]
+        yield
+        after = lowerkit.status()[target]
+    assert (after.state, after.reason) == ("active", "")
+    assert after.fallbacks - before.fallbacks == fallbacks, after.fallback_reasons
+    served = after.calls - before.calls
+    assert served > 0 if calls is None else served == calls
+
+
+def python(*arguments, env=None, **options):
+    """Runs a new interpreter to its end."""
+    command = [sys.executable, *map(str, arguments)]
+    environment = os.environ | (env or {})
+    return subprocess.run(
+        command, env=environment, capture_output=True, text=True, timeout=300, **options
+    )
+
+
+def output_of(code, *arguments, **options):
+    """What the code prints in a new interpreter, where it must succeed."""
+    result = python("-c", textwrap.dedent(code), *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()
