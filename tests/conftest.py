@@ -13,3 +13,12 @@ def fresh_state():
     lowerkit.unpatch()
     lowerkit.set_num_threads(None)
     lowerkit.set_progress(None)
+
+
+@pytest.fixture(scope="session")
+def other_device():
+    """torch's lazy device, whose memory the CPU cannot read, and which needs no accelerator."""
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()
+    return "lazy"

@@ -21,6 +21,7 @@ typedef struct {
 
 /* Each area adds its functions and types to the module. They return -1 with an exception set. */
 int lk_add_tensor_area(PyObject *module);
+int lk_add_dlpack_area(PyObject *module);
 int lk_add_stream_area(PyObject *module);
 int lk_add_onnx_area(PyObject *module);
 
@@ -31,6 +32,17 @@ lk_engine lk_engine_of(PyObject *module, Py_ssize_t threads);
 
 /* The view borrows the array's memory. False with an exception set. */
 bool lk_view_of_array(PyObject *array, lk_view *view);
+
+/* A C-contiguous array on memory that `owner` keeps alive, whose reference it takes. With null for
+ * both, NumPy allocates. */
+PyObject *lk_array_over(PyArray_Descr *type, int rank, const npy_intp *shape, char *data,
+                        PyObject *owner);
+
+/* A new C-contiguous array, uninitialised. */
+PyObject *lk_new_array(PyArray_Descr *type, int rank, const npy_intp *shape, size_t bytes);
+
+/* lk_copy of a whole view, without the GIL and open to Ctrl-C. False with an exception set. */
+bool lk_copy_all(const lk_engine *engine, const lk_view *view, const lk_cast *cast, char *dst);
 
 /* Below this many bytes, giving up the GIL costs more than the work. */
 #define LK_GIL_FREE_BYTES 65536

@@ -6,7 +6,7 @@
 /* A large copy is cut into runs of this size, with a look for Ctrl-C after each. */
 #define INTERRUPTIBLE_BYTES (256 * LK_MIB)
 
-enum { CACHE_LINE = 64 };
+#define SMALLEST_ALIGNED (16 * LK_KIB)
 
 _Static_assert(sizeof(npy_intp) == sizeof(ptrdiff_t), "NumPy's sizes are passed on as they are");
 
@@ -31,32 +31,34 @@ bool lk_view_of_array(PyObject *object, lk_view *view) {
     return true;
 }
 
-/* NumPy aligns to 16 bytes, which makes every other vector store straddle two cache lines. */
-static PyObject *new_aligned_array(PyArray_Descr *type, PyArrayObject *like, size_t bytes) {
-    PyObject *memory = NULL;
-    char *data = NULL;
-    if (bytes >= LK_GIL_FREE_BYTES && bytes <= LK_SIZE_LIMIT - CACHE_LINE) {
-        npy_intp padded = (npy_intp)(bytes + CACHE_LINE);
-        memory = PyArray_SimpleNew(1, &padded, NPY_UINT8);
-        if (!memory) {
-            return NULL;
-        }
-        data = PyArray_DATA((PyArrayObject *)memory);
-        data += (0 - (uintptr_t)data) % CACHE_LINE;
-    }
+PyObject *lk_array_over(PyArray_Descr *type, int rank, const npy_intp *shape, char *data,
+                        PyObject *owner) {
     Py_INCREF((PyObject *)type);
-    PyObject *array =
-        PyArray_NewFromDescr(&PyArray_Type, type, PyArray_NDIM(like), PyArray_DIMS(like), NULL,
-                             data, data ? NPY_ARRAY_CARRAY : 0, NULL);
+    PyObject *array = PyArray_NewFromDescr(&PyArray_Type, type, rank, shape, NULL, data,
+                                           data ? NPY_ARRAY_CARRAY : 0, NULL);
     if (!array) {
-        Py_XDECREF(memory);
-    } else if (memory && PyArray_SetBaseObject((PyArrayObject *)array, memory) < 0) {
+        Py_XDECREF(owner);
+    } else if (owner && PyArray_SetBaseObject((PyArrayObject *)array, owner) < 0) {
         Py_CLEAR(array);
     }
     return array;
 }
 
-static bool copy_all(const lk_engine *engine, const lk_view *view, const lk_cast *cast, char *dst) {
+/* NumPy aligns to 16 bytes, which makes every other vector store straddle two cache lines. */
+PyObject *lk_new_array(PyArray_Descr *type, int rank, const npy_intp *shape, size_t bytes) {
+    if (bytes < SMALLEST_ALIGNED || bytes > LK_SIZE_LIMIT - LK_CACHE_LINE) {
+        return lk_array_over(type, rank, shape, NULL, NULL);
+    }
+    npy_intp padded = (npy_intp)(bytes + LK_CACHE_LINE);
+    PyObject *memory = PyArray_SimpleNew(1, &padded, NPY_UINT8);
+    if (!memory) {
+        return NULL;
+    }
+    char *data = PyArray_DATA((PyArrayObject *)memory);
+    return lk_array_over(type, rank, shape, data + (0 - (uintptr_t)data) % LK_CACHE_LINE, memory);
+}
+
+bool lk_copy_all(const lk_engine *engine, const lk_view *view, const lk_cast *cast, char *dst) {
     const size_t out_size = cast ? cast->item_size : view->item_size;
     const bool is_small = lk_view_bytes(view) <= INTERRUPTIBLE_BYTES;
     size_t count;
@@ -103,7 +105,7 @@ static PyObject *result_for(PyObject *out, PyArrayObject *source, size_t count, 
     if (PyArray_DescrCheck(out)) {
         PyArray_Descr *type = (PyArray_Descr *)out;
         if ((size_t)PyDataType_ELSIZE(type) == item_size && !PyDataType_REFCHK(type)) {
-            return new_aligned_array(type, source, bytes);
+            return lk_new_array(type, PyArray_NDIM(source), PyArray_DIMS(source), bytes);
         }
     } else if (PyArray_Check(out)) {
         PyArrayObject *array = (PyArrayObject *)out;
@@ -135,7 +137,7 @@ static PyObject *copy(PyObject *module, PyObject *const *args, Py_ssize_t arg_co
     }
     PyObject *result = result_for(args[1], (PyArrayObject *)args[0], view.count, cast.item_size);
     if (result &&
-        !copy_all(&engine, &view, casts ? &cast : NULL, PyArray_DATA((PyArrayObject *)result))) {
+        !lk_copy_all(&engine, &view, casts ? &cast : NULL, PyArray_DATA((PyArrayObject *)result))) {
         Py_CLEAR(result);
     }
     return result;

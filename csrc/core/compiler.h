@@ -16,9 +16,13 @@
 #ifdef __GNUC__
 /* The sum is made of integers, since it may lie outside the object. */
 #define LK_PREFETCH(base, offset) __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)))
+#define LK_NO_UNROLL _Pragma("GCC unroll 1")
+#define LK_LIKELY(condition) __builtin_expect(condition, 1)
 #define LK_PRINTF(text, first) __attribute__((format(printf, text, first)))
 #else
 #define LK_PREFETCH(base, offset) ((void)(base))
+#define LK_NO_UNROLL
+#define LK_LIKELY(condition) (condition)
 #define LK_PRINTF(text, first)
 #endif
 

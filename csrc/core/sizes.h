@@ -8,6 +8,7 @@
 
 #define LK_KIB ((size_t)1 << 10)
 #define LK_MIB ((size_t)1 << 20)
+#define LK_CACHE_LINE ((size_t)64)
 #define LK_SIZE_LIMIT ((size_t)PTRDIFF_MAX)
 
 static inline bool lk_checked_add(size_t a, size_t b, size_t *sum) {

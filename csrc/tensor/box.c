@@ -10,17 +10,15 @@
 
 #include "core/buffer.h"
 
-/* In bytes unless named otherwise, and found by measurement. */
+/* Found by measurement. */
 enum {
-    CACHE_LINE = 64,
-    LONG_ELEMENT = 256,   /* streams well by itself, and needs no blocks */
-    SHORT_SIDE = 128,     /* a side this short is never cut */
-    THIN_BLOCK = 16384,   /* a block with a short side: half of a small L1 cache */
-    BLOCK_HEIGHT = 512,   /* other blocks: the run read from each source column... */
-    BLOCK_WIDTH = 256,    /* ...and the run written to each output row */
-    TILE_ELEMENTS = 32,   /* the longest side of any kernel's tile */
-    PREFETCHED_COLS = 16, /* the processor follows this many source columns by itself */
-    CACHED_PLANE = 32768, /* a plane this small gains nothing from staging */
+    LONG_ELEMENT = 256,   /* bytes: streams well by itself, and needs no blocks */
+    SHORT_SIDE = 128,     /* bytes: a side this short is never cut */
+    THIN_BLOCK = 16384,   /* bytes in a block with a short side: half of a small L1 cache */
+    CACHED_PLANE = 32768, /* bytes: a plane this small gains nothing from staging */
+    FAR_COLUMNS = 256,    /* bytes between source columns that are worth staging */
+    FOLLOWED_COLS = 16,   /* the processor prefetches this many source columns by itself */
+    STAGED_COLS = 256,    /* the most in a staged block, so that the stage stays in the L2 cache */
 };
 
 typedef struct {
@@ -30,46 +28,39 @@ typedef struct {
     size_t block_rows;
     size_t block_cols;
     lk_plane_kernel move;
-    lk_plane_kernel copy_rows;
+    lk_staged_kernel move_staged;
     lk_cast_kernel cast;
-    /* Source columns that lie far apart miss the prefetcher, and at a power-of-two stride they
-     * evict each other. So a block is first copied here in long runs. Null if not needed. */
-    char *source_stage;
+    char *stage; /* for move_staged; null if that is not used */
     /* A block is turned into this, and cast from here to the output. Null if not needed. */
     char *cast_stage;
+    /* Planes that are one block each go to the kernel a whole axis at a time. */
+    lk_copy_axis batch;
     size_t outer_rank;
-    lk_box_axis outer[LK_MAX_RANK];
+    lk_copy_axis outer[LK_MAX_RANK];
 } schedule;
 
 /* An odd number of cache lines, so that staged rows spread over all the cache's sets. */
 static size_t staged_stride(size_t bytes) {
-    return ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
+    return ((bytes + LK_CACHE_LINE - 1) / LK_CACHE_LINE | 1) * LK_CACHE_LINE;
 }
 
-static void stage_source(const schedule *job, lk_plane *block) {
-    const size_t run = block->rows * block->width;
-    const size_t stride = staged_stride(run);
-    const lk_plane columns = {.src = block->src,
-                              .dst = job->source_stage,
-                              .width = run,
-                              .rows = block->cols,
-                              .cols = 1,
-                              .src_row = block->src_col,
-                              .dst_row = (ptrdiff_t)stride};
-    job->copy_rows(&columns);
-    block->src = job->source_stage;
-    block->src_col = (ptrdiff_t)stride;
-    block->src_end = block->src + block->cols * stride;
+static void move(const schedule *job, const lk_plane *block) {
+    if (job->stage && lk_min(block->rows, block->cols) * block->width >= LK_TILE_BYTES) {
+        job->move_staged(block, job->stage);
+    } else {
+        job->move(block, LK_ONE_PLANE);
+    }
 }
 
 static void move_and_cast(const schedule *job, const lk_plane *block) {
     const size_t run = block->cols * block->width;
-    const bool one_run = block->dst_row == (ptrdiff_t)(block->cols * job->out_width) &&
-                         (run <= BLOCK_WIDTH || run % BLOCK_WIDTH != 0);
+    /* Adjacent rows are cast in one call, unless their stride would make them evict each other. */
+    const bool one_run =
+        block->dst_row == (ptrdiff_t)(block->cols * job->out_width) && run % LK_STAGED_RUN != 0;
     lk_plane staged = *block;
     staged.dst = job->cast_stage;
     staged.dst_row = (ptrdiff_t)(one_run ? run : staged_stride(run));
-    job->move(&staged);
+    move(job, &staged);
     const size_t runs = one_run ? 1 : block->rows;
     const size_t items = block->rows / runs * block->cols * job->items;
     for (size_t row = 0; row < runs; row++) {
@@ -78,21 +69,25 @@ static void move_and_cast(const schedule *job, const lk_plane *block) {
     }
 }
 
-static void copy_block(const schedule *job, lk_plane *block) {
-    if (job->source_stage) {
-        stage_source(job, block);
-    }
+static void copy_block(const schedule *job, const lk_plane *block) {
     if (job->cast_stage) {
         move_and_cast(job, block);
     } else if (job->cast) {
         job->cast(block->src, block->dst, job->items);
     } else {
-        job->move(block);
+        move(job, block);
     }
 }
 
 static void copy_plane(const schedule *job, const char *src, char *dst) {
     const lk_plane *plane = &job->plane;
+    if (job->batch.extent > 1) {
+        lk_plane first = *plane;
+        first.src = src;
+        first.dst = dst;
+        job->move(&first, &job->batch);
+        return;
+    }
     for (size_t row = 0; row < plane->rows; row += job->block_rows) {
         for (size_t col = 0; col < plane->cols; col += job->block_cols) {
             lk_plane block = *plane;
@@ -112,7 +107,7 @@ static void copy_planes(const schedule *job, const char *src, char *dst) {
     do {
         copy_plane(job, src, dst);
         for (moved = job->outer_rank; moved > 0; moved--) {
-            const lk_box_axis *axis = &job->outer[moved - 1];
+            const lk_copy_axis *axis = &job->outer[moved - 1];
             if (++position[moved - 1] < axis->extent) {
                 src += axis->src;
                 dst += axis->dst;
@@ -144,8 +139,8 @@ static void choose_plane(schedule *job, const lk_box *box, size_t out_size) {
     const bool has_tail = box->axes[rank - 1].src == (ptrdiff_t)box->item_size;
     job->items = has_tail ? box->axes[--rank].extent : 1;
     job->out_width = job->items * out_size;
-    lk_box_axis cols = {.extent = 1};
-    lk_box_axis rows = {.extent = 1};
+    lk_copy_axis cols = {.extent = 1};
+    lk_copy_axis rows = {.extent = 1};
     if (rank > 0 && box->axes[rank - 1].dst == (ptrdiff_t)job->out_width) {
         cols = box->axes[--rank];
     }
@@ -163,76 +158,86 @@ static void choose_plane(schedule *job, const lk_box *box, size_t out_size) {
                             .dst_row = rows.dst};
 }
 
-/* A length near `wanted` that cuts `extent` into like parts, so that no sliver is left. */
-static size_t block_side(size_t extent, size_t wanted) {
-    if (extent <= wanted + wanted / 4) {
-        return extent;
-    }
-    const size_t parts = (extent + wanted - 1) / wanted;
+/* A length of `most` or less that cuts `extent` into like parts, so that no sliver is left. */
+static size_t block_side(size_t extent, size_t most) {
+    const size_t parts = (extent + most - 1) / most;
     const size_t length = (extent + parts - 1) / parts;
-    return lk_min((length + TILE_ELEMENTS - 1) / TILE_ELEMENTS * TILE_ELEMENTS, wanted);
+    return parts == 1 ? extent
+                      : lk_min((length + LK_TILE_BYTES - 1) / LK_TILE_BYTES * LK_TILE_BYTES, most);
 }
 
 static size_t thin_block_length(size_t short_side) {
-    return THIN_BLOCK / short_side / CACHE_LINE * CACHE_LINE;
+    return THIN_BLOCK / short_side / LK_CACHE_LINE * LK_CACHE_LINE;
+}
+
+static void choose_kernels(schedule *job, const lk_kernels *kernels) {
+    const lk_plane *plane = &job->plane;
+    const size_t width = plane->width;
+    job->move = lk_gather;
+    job->move_staged = NULL;
+    if (width > LK_WIDEST_TRANSPOSE || plane->src_row != (ptrdiff_t)width ||
+        !kernels->transpose[width]) {
+        return;
+    }
+    job->move = kernels->transpose[width];
+    if (lk_magnitude(plane->src_col) >= FAR_COLUMNS && plane->cols > FOLLOWED_COLS &&
+        lk_min(plane->rows, plane->cols) * width >= LK_TILE_BYTES &&
+        plane->rows * plane->cols * width > CACHED_PLANE) {
+        job->move_staged = kernels->transpose_staged[width];
+    }
 }
 
 static void choose_blocks(schedule *job) {
-    const lk_plane *plane = &job->plane;
-    const size_t width = plane->width;
-    size_t rows = plane->rows;
-    size_t cols = plane->cols;
+    const size_t width = job->plane.width;
+    size_t rows = job->plane.rows;
+    size_t cols = job->plane.cols;
     if (width >= LONG_ELEMENT) {
         rows = job->cast ? 1 : rows;
         cols = job->cast ? 1 : cols;
+    } else if (job->move_staged) {
+        rows = block_side(rows, LK_STAGED_RUN / width);
+        cols = block_side(cols, lk_min(LK_STAGED_RUN / width, STAGED_COLS));
     } else if (rows * cols * width <= THIN_BLOCK) {
         /* One block. */
     } else if (rows * width <= SHORT_SIDE) {
         cols = block_side(cols, thin_block_length(rows * width));
-    } else if (cols * width <= SHORT_SIDE && cols <= PREFETCHED_COLS) {
+    } else if (cols * width <= SHORT_SIDE && cols <= FOLLOWED_COLS) {
         rows = block_side(rows, thin_block_length(cols * width));
     } else {
-        rows = block_side(rows, lk_max(BLOCK_HEIGHT / width, PREFETCHED_COLS));
-        cols = block_side(cols, lk_max(BLOCK_WIDTH / width, PREFETCHED_COLS));
+        rows = block_side(rows, lk_max(FAR_COLUMNS / width, FOLLOWED_COLS));
+        cols = block_side(cols,
+                          lk_max((job->move == lk_gather ? LK_CACHE_LINE : LK_STAGED_RUN) / width,
+                                 FOLLOWED_COLS));
     }
     job->block_rows = rows;
     job->block_cols = cols;
-}
-
-static bool needs_source_stage(const schedule *job) {
-    const lk_plane *plane = &job->plane;
-    return plane->src_row == (ptrdiff_t)plane->width && plane->width <= LK_WIDEST_TRANSPOSE &&
-           lk_magnitude(plane->src_col) >= BLOCK_HEIGHT &&
-           plane->rows * plane->width >= CACHE_LINE && plane->cols > PREFETCHED_COLS &&
-           plane->rows * plane->cols * plane->width > CACHED_PLANE;
 }
 
 bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *cast,
                  lk_status *status) {
     schedule job;
     job.cast = cast ? cast->kernel : NULL;
-    job.copy_rows = kernels->copy_rows;
     choose_plane(&job, box, cast ? cast->item_size : box->item_size);
+    choose_kernels(&job, kernels);
     choose_blocks(&job);
     const size_t width = job.plane.width;
-    const bool turns = width <= LK_WIDEST_TRANSPOSE && job.plane.src_row == (ptrdiff_t)width;
-    job.move = turns && kernels->transpose[width] ? kernels->transpose[width] : lk_gather;
-
-    const size_t source_bytes =
-        needs_source_stage(&job) ? job.block_cols * staged_stride(job.block_rows * width) : 0;
+    const size_t stage_bytes = job.move_staged ? lk_stage_size(job.block_cols) : 0;
     const size_t cast_bytes =
         cast && width < LONG_ELEMENT ? job.block_rows * staged_stride(job.block_cols * width) : 0;
+    const bool batches = job.outer_rank > 0 && !cast && !stage_bytes &&
+                         job.block_rows == job.plane.rows && job.block_cols == job.plane.cols;
+    job.batch = batches ? job.outer[--job.outer_rank] : *LK_ONE_PLANE;
     char *memory = NULL;
-    job.source_stage = NULL;
+    job.stage = NULL;
     job.cast_stage = NULL;
-    if (source_bytes || cast_bytes) {
-        memory = lk_allocate(source_bytes + cast_bytes + CACHE_LINE, 1, status);
+    if (stage_bytes || cast_bytes) {
+        memory = lk_allocate(stage_bytes + cast_bytes + LK_CACHE_LINE, 1, status);
         if (!memory) {
             return false;
         }
-        char *aligned = memory + (0 - (uintptr_t)memory) % CACHE_LINE;
-        job.source_stage = source_bytes ? aligned : NULL;
-        job.cast_stage = cast_bytes ? aligned + source_bytes : NULL;
+        char *aligned = memory + (0 - (uintptr_t)memory) % LK_CACHE_LINE;
+        job.stage = stage_bytes ? aligned : NULL;
+        job.cast_stage = cast_bytes ? aligned + stage_bytes : NULL;
     }
     copy_planes(&job, box->src, box->dst);
     free(memory);

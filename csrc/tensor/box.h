@@ -5,12 +5,6 @@
 #include "core/sizes.h"
 #include "tensor/copy.h"
 
-typedef struct {
-    size_t extent;
-    ptrdiff_t src;
-    ptrdiff_t dst;
-} lk_box_axis;
-
 /* The output is contiguous along the last axis. The rank is 1 or more, and no extent is 0. */
 typedef struct {
     const char *src;
@@ -18,7 +12,7 @@ typedef struct {
     char *dst;
     size_t item_size;
     size_t rank;
-    lk_box_axis axes[LK_MAX_RANK];
+    lk_copy_axis axes[LK_MAX_RANK];
 } lk_box;
 
 /* Fails only for want of memory. */

@@ -20,7 +20,7 @@ typedef struct {
 static size_t axis_to_share(const lk_box *box, size_t parts) {
     size_t longest = 0;
     for (size_t index = 0; index < box->rank; index++) {
-        const lk_box_axis *axis = &box->axes[index];
+        const lk_copy_axis *axis = &box->axes[index];
         bool even = axis->extent % parts == 0 || axis->extent >= 8 * parts;
         if (even && lk_magnitude(axis->src) * (axis->extent / parts) >= 256) {
             return index;
@@ -33,7 +33,7 @@ static size_t axis_to_share(const lk_box *box, size_t parts) {
 static void copy_part(void *context, size_t part) {
     shared_box *shared = context;
     lk_box box = *shared->box;
-    lk_box_axis *axis = &box.axes[shared->axis];
+    lk_copy_axis *axis = &box.axes[shared->axis];
     const size_t share = axis->extent / shared->parts;
     const size_t longer_parts = axis->extent % shared->parts;
     const size_t start = part * share + lk_min(part, longer_parts);
@@ -83,7 +83,7 @@ static size_t next_box(const lk_view *view, size_t first, size_t limit, size_t o
     size_t step = out_size;
     for (size_t index = rank; index-- > outer;) {
         box->axes[index - outer] =
-            (lk_box_axis){axes[index].extent, axes[index].stride, (ptrdiff_t)step};
+            (lk_copy_axis){axes[index].extent, axes[index].stride, (ptrdiff_t)step};
         step *= axes[index].extent;
     }
     size_t position = first / slab;

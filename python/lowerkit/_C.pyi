@@ -17,6 +17,11 @@ def copy(
 ) -> NDArray[Any]:
     """Copy into C order: into a contiguous array, or into a new one of the given type."""
 
+def permute_small(
+    capsule: object, order: object, dtype: np.dtype[Any], readable_bytes: int, storage: object, /
+) -> NDArray[Any] | None:
+    """A view or a small copy of a DLPack tensor, or None. A view has `storage` for its base."""
+
 def reach(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, /) -> int:
     """How many elements of its storage a torch tensor needs."""
 

@@ -22,23 +22,25 @@ _ONE_THREAD_ITEMS = 1 << 16
 # Past this much work NumPy gives up on an exact answer, and we assume an overlap.
 _OVERLAP_EFFORT = 1 << 16
 
-_readers: dict[type, Callable[[Any], NDArray[Any]]] = {np.ndarray: np.asarray}
+# By exact class, and filled when the first torch tensor comes by: this module never imports torch.
+_shortcuts: dict[type, Callable[[Any, Any], NDArray[Any] | None]] = {}
 
 
-def _find_reader(tensor: object) -> Callable[[Any], NDArray[Any]]:
-    if isinstance(tensor, np.ndarray | np.generic):
-        return np.asarray
+def _as_array(tensor: object) -> NDArray[Any]:
+    if isinstance(tensor, (np.ndarray, np.generic)):
+        return np.asarray(tensor)
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(tensor, torch.Tensor):
         raise TypeError(f"expected a torch.Tensor or an ndarray, not {type(tensor).__name__}")
-    from lowerkit.torch_memory import as_array
+    from lowerkit import torch_memory
 
-    _readers[torch.Tensor] = _readers[torch.nn.Parameter] = as_array
-    return as_array
+    if not _shortcuts:
+        _shortcuts.update(dict.fromkeys(torch_memory.PLAIN_CLASSES, torch_memory.try_permute))
+    return torch_memory.as_array(tensor)
 
 
 def _permuted(tensor: Any, dim_order: Sequence[int] | None) -> NDArray[Any]:
-    array = (_readers.get(type(tensor)) or _find_reader(tensor))(tensor)
+    array = _as_array(tensor)
     if dim_order is None:
         return array
     try:
@@ -56,7 +58,7 @@ def _permuted(tensor: Any, dim_order: Sequence[int] | None) -> NDArray[Any]:
 
 def _overlaps(first: NDArray[Any], second: NDArray[Any]) -> bool:
     try:
-        return np.shares_memory(first, second, max_work=_OVERLAP_EFFORT)  # type: ignore[arg-type]
+        return np.shares_memory(first, second, max_work=_OVERLAP_EFFORT)
     except np.exceptions.TooHardError:
         return True
 
@@ -95,6 +97,10 @@ def to_numpy(
     The result is a view of `tensor` where no copy is needed. `dtype` converts in the same pass.
     `out` takes the result, and must have its shape and type.
     """
+    if dtype is None and out is None and (shortcut := _shortcuts.get(type(tensor))):
+        result = shortcut(tensor, dim_order)
+        if result is not None:
+            return result
     array = _permuted(tensor, dim_order)
     threads = 1 if array.size < _ONE_THREAD_ITEMS else get_num_threads()
     source_type = array.dtype

@@ -1,5 +1,6 @@
 """Shows a torch tensor's memory as an ndarray, after making sure that it has any."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,10 +15,16 @@ from lowerkit.errors import UnreadableTensorError
 # The most that comes over from another device at a time.
 PIECE_BYTES = 16 << 20
 
-_PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 _DISPATCH_DISABLED = torch.Tensor.__torch_dispatch__
+_MOST_AXES = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
+
+_to_dlpack = torch.utils.dlpack.to_dlpack
+_active_dispatch_modes = torch._C._len_torch_dispatch_stack
+# Outside of this, a fake or tracing mode would turn our views into tensors with no data.
+_real_tensors = torch._C._DisableTorchDispatch
 
 
 def _numpy_types() -> dict[Any, tuple[np.dtype[Any], Any]]:
@@ -47,8 +54,25 @@ def _why_class_is_unreadable(tensor: torch.Tensor) -> str | None:
     return f"it is a {type(tensor).__name__}, a tensor subclass that keeps its data elsewhere"
 
 
+def _indices_are_in_range(tensor: torch.Tensor) -> bool:
+    """torch builds a sparse tensor unchecked, and to_dense() trusts it."""
+    if tensor.is_mkldnn:
+        return True
+    if tensor.is_sparse:
+        bounded = list(zip(tensor._indices(), tensor.shape, strict=False))
+    else:
+        by_row = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
+        starts = tensor.crow_indices() if by_row else tensor.ccol_indices()
+        places = tensor.col_indices() if by_row else tensor.row_indices()
+        axis = starts.ndim - 1 + by_row
+        is_blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        block = tensor.values().shape[axis + 1] if is_blocked else 1
+        bounded = [(places, tensor.shape[axis] // block), (starts, places.shape[-1] + 1)]
+    return all(((indices >= 0) & (indices < bound)).all() for indices, bound in bounded)
+
+
 def why_unreadable(tensor: torch.Tensor) -> str | None:
-    if type(tensor) not in _PLAIN_CLASSES:
+    if type(tensor) not in PLAIN_CLASSES:
         if torch.nn.parameter.is_lazy(tensor):
             return "it is an uninitialized parameter, which has no data"
         if reason := _why_class_is_unreadable(tensor):
@@ -57,14 +81,15 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
         return "it is a nested tensor, which has no single shape"
     if not tensor.is_cpu:
         return "it is a meta tensor, which has no data" if tensor.is_meta else None
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
+        tensor
+    ):
+        return "it is wrapped by a torch.func transform, and has no data of its own"
     if tensor.layout is not torch.strided:
-        return None
-    try:
-        held = tensor.untyped_storage().nbytes()
-    except RuntimeError:
-        return "it has no storage; a torch.func transform may have wrapped it"
+        return None if _indices_are_in_range(tensor) else "its sparse indices are out of range"
+    held = tensor.untyped_storage().nbytes()
     needed = _C.reach(tensor.shape, tensor.stride(), tensor.storage_offset()) * tensor.itemsize
-    if held < needed and tensor.dtype in _NUMPY_TYPES.keys() | _STORED_AS.keys():
+    if held < needed and (tensor.dtype in _STORED_AS or not tensor.is_quantized):
         return f"its storage was freed or shrunk: it holds {held} of {needed} bytes"
     return None
 
@@ -89,25 +114,10 @@ def _made_plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _check_limits(tensor: torch.Tensor) -> None:
-    most_axes = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
-    if tensor.ndim > most_axes:
-        raise ValueError(f"the tensor has rank {tensor.ndim}; NumPy holds {most_axes} at most")
-    if tensor.numel() * tensor.itemsize > np.iinfo(np.intp).max:
+    if tensor.ndim > _MOST_AXES:
+        raise ValueError(f"the tensor has rank {tensor.ndim}; NumPy holds {_MOST_AXES} at most")
+    if tensor.numel() * tensor.itemsize > sys.maxsize:
         raise OverflowError(f"the size in bytes of shape {tuple(tensor.shape)} overflows")
-
-
-def _convert(tensor: torch.Tensor, *, pin: bool) -> NDArray[Any]:
-    _check_limits(tensor)
-    if (stored := _STORED_AS.get(tensor.dtype, tensor.dtype)) not in _NUMPY_TYPES:
-        raise _refuse_type(tensor.dtype)
-    numpy_type, carrier = _NUMPY_TYPES[stored]
-    # A fake or tracing mode would turn these views into tensors with no data.
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        plain = _made_plain(tensor)
-        if carrier is not None:
-            plain = plain.view(carrier)
-        array: NDArray[Any] = plain.numpy() if pin or not plain.numel() else np.from_dlpack(plain)
-    return array.view(numpy_type)
 
 
 def as_array(tensor: torch.Tensor, *, pin: bool = True) -> NDArray[Any]:
@@ -118,19 +128,38 @@ def as_array(tensor: torch.Tensor, *, pin: bool = True) -> NDArray[Any]:
     """
     if reason := why_unreadable(tensor):
         raise UnreadableTensorError(f"cannot read the tensor: {reason}")
-    if pin and not torch._C._len_torch_dispatch_stack():
-        # The common case, in as few calls as it can be done. The long way explains any failure.
-        try:
-            numpy_type, carrier = _NUMPY_TYPES[tensor.dtype]
-            array: NDArray[Any]
-            if carrier is None:
-                array = tensor.numpy(force=True)
-            else:
-                array = tensor.view(carrier).numpy(force=True).view(numpy_type)
-            return array
-        except (KeyError, TypeError, ValueError, RuntimeError):
-            pass
-    return _convert(tensor, pin=pin)
+    _check_limits(tensor)
+    if (stored := _STORED_AS.get(tensor.dtype, tensor.dtype)) not in _NUMPY_TYPES:
+        raise _refuse_type(tensor.dtype)
+    numpy_type, carrier = _NUMPY_TYPES[stored]
+    with _real_tensors(), torch._C.DisableTorchFunction():
+        plain = _made_plain(tensor)
+        if carrier is not None:
+            plain = plain.view(carrier)
+        array: NDArray[Any] = plain.numpy() if pin or not plain.numel() else np.from_dlpack(plain)
+    return array.view(numpy_type)
+
+
+def try_permute(tensor: torch.Tensor, dim_order: Any) -> NDArray[Any] | None:
+    """`to_numpy` of a plain tensor that is small or needs no copy, in as few calls as can be.
+
+    DLPack drops a lazy sign and checks no storage, so those are looked at here.
+    """
+    try:
+        numpy_type, carrier = _NUMPY_TYPES[tensor.dtype]
+        if tensor.is_neg() or (numpy_type.kind == "c" and tensor.is_conj()):
+            return None
+        storage = tensor.untyped_storage()
+        readable = storage.nbytes() - tensor.storage_offset() * numpy_type.itemsize
+        result = _C.permute_small(_to_dlpack(tensor), dim_order, numpy_type, readable, storage)
+        if result is not None and result.base is storage and storage.resizable():
+            # Only numpy() can pin a storage.
+            if carrier is not None or _active_dispatch_modes():
+                return None
+            tensor.numpy(force=True)
+    except (KeyError, BufferError, RuntimeError):
+        return None
+    return result
 
 
 def is_viewable(tensor: torch.Tensor) -> bool:
@@ -151,6 +180,6 @@ def in_pieces(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
         return
     rows = PIECE_BYTES // (size // len(tensor))
     for start in range(0, len(tensor), rows or 1):
-        with torch._C._DisableTorchDispatch():
+        with _real_tensors():
             piece = tensor.detach()[start : start + rows] if rows else tensor.detach()[start]
         yield from in_pieces(piece)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -36,3 +37,18 @@ def output_of(code, *arguments, **options):
     result = python("-c", textwrap.dedent(code), *arguments, **options)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def listing(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@contextlib.contextmanager
+def file_size_limit(size):
+    """A full disk, as far as one file can tell: a write past this size fails."""
+    old = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, old[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, old)

@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 #include "core/cpu.h"
+#include "core/sizes.h"
 #include "core/status.h"
 
 /* A two-dimensional copy. Element (r, c) goes from src + r * src_row + c * src_col
@@ -21,7 +22,32 @@ typedef struct {
     ptrdiff_t dst_row;
 } lk_plane;
 
-typedef void (*lk_plane_kernel)(const lk_plane *plane);
+/* An axis of a copy, with its strides in bytes on both sides. */
+typedef struct {
+    size_t extent;
+    ptrdiff_t src;
+    ptrdiff_t dst;
+} lk_copy_axis;
+
+#define LK_ONE_PLANE (&(const lk_copy_axis){.extent = 1})
+
+/* Copies the plane at each step of `batch`. A small plane costs less than a call does. */
+typedef void (*lk_plane_kernel)(const lk_plane *plane, const lk_copy_axis *batch);
+
+/* Copies one block through a stage of lk_stage_size bytes that starts on a cache line. The block
+ * has LK_STAGED_RUN bytes of rows at most, and LK_TILE_BYTES bytes of rows and of columns at least.
+ */
+typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage);
+
+#define LK_TILE_BYTES ((size_t)32)
+#define LK_STAGED_RUN ((size_t)512)
+/* Four columns' runs. The extra line spreads them over all of the cache's sets. */
+#define LK_STAGE_STRIDE ((4 * LK_STAGED_RUN) + LK_CACHE_LINE)
+
+static inline size_t lk_stage_size(size_t cols) {
+    return (cols + LK_TILE_BYTES) / 4 * LK_STAGE_STRIDE;
+}
+
 typedef void (*lk_cast_kernel)(const char *src, char *dst, size_t count);
 
 /* The types that convert from and to float32. */
@@ -38,14 +64,13 @@ typedef enum {
 typedef struct {
     /* By width, and null where there is none. These need src_row == width. */
     lk_plane_kernel transpose[LK_WIDEST_TRANSPOSE + 1];
-    /* For a plane of one column whose elements are long runs that lie far apart. */
-    lk_plane_kernel copy_rows;
+    lk_staged_kernel transpose_staged[LK_WIDEST_TRANSPOSE + 1];
     lk_cast_kernel narrow[LK_NARROW_COUNT];
     lk_cast_kernel widen[LK_NARROW_COUNT];
 } lk_kernels;
 
 /* Copies any plane, one element at a time. */
-void lk_gather(const lk_plane *plane);
+void lk_gather(const lk_plane *plane, const lk_copy_axis *batch);
 
 extern const lk_kernels lk_portable_kernels;
 extern const lk_kernels lk_avx2_kernels;

@@ -34,7 +34,6 @@ LK_DEFINE_CASTS(narrow)
 LK_DEFINE_CASTS(widen)
 
 const lk_kernels lk_portable_kernels = {
-    .copy_rows = lk_gather,
     .narrow = LK_CAST_TABLE(narrow),
     .widen = LK_CAST_TABLE(widen),
 };

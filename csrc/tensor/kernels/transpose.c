@@ -13,46 +13,24 @@
 #include <string.h>
 
 #include "core/sizes.h"
-#include "tensor/kernels/vector.h"
+#include "tensor/kernels/tile.h"
 
-enum { MAX_SIDE = 16, MAX_CHANNELS = 4 };
-
-/* The start of the tile after the one at `at`, or `extent` when none is left. */
-LK_ALWAYS_INLINE size_t next_tile(size_t at, size_t tile, size_t extent) {
-    return at + tile == extent ? extent : lk_min(at + tile, extent - tile);
-}
-
-/* `side` perfect shuffles in all turn the square. The compiler drops what feeds no stored row. */
-LK_VECTOR_INLINE void turn(lk_vector *square, size_t width) {
-    const size_t half = LK_LANE / width / 2;
-    LK_UNROLL
-    for (size_t stage = 1; stage <= half; stage *= 2) {
-        lk_vector zipped[MAX_SIDE];
-        LK_UNROLL
-        for (size_t index = 0; index < 2 * half; index++) {
-            zipped[index] = lk_zip(square[index / 2], square[index / 2 + half], width, index % 2);
-        }
-        LK_UNROLL
-        for (size_t index = 0; index < 2 * half; index++) {
-            square[index] = zipped[index];
-        }
-    }
-}
+enum { MAX_CHANNELS = 4 };
 
 /* The first `rows` rows of a strip, in tiles whose squares lie side by side. Needs a whole tile of
  * columns, and reads a whole lane of each column. */
 LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
     const size_t side = LK_LANE / width;
-    for (size_t col = 0; col < p.cols; col = next_tile(col, side * LK_LANES, p.cols)) {
+    for (size_t col = 0; col < p.cols; col = lk_next_tile(col, side * LK_LANES, p.cols)) {
         const char *src = p.src + lk_steps(col, p.src_col);
         char *dst = p.dst + col * width;
-        lk_vector square[MAX_SIDE];
+        lk_vector square[LK_MAX_SIDE];
         LK_UNROLL
         for (size_t index = 0; index < side; index++) {
             square[index] =
                 lk_load_lanes(src + lk_steps(index, p.src_col), lk_steps(side, p.src_col));
         }
-        turn(square, width);
+        lk_zip_all(square, side, width);
         LK_UNROLL
         for (size_t index = 0; index < rows; index++) {
             lk_store(dst + lk_steps(index, p.dst_row), square[index]);
@@ -99,48 +77,59 @@ LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p) {
         column.src += lk_steps(p.cols, p.src_col);
         column.dst += p.cols * p.width;
         column.cols = 1;
-        lk_gather(&column);
+        lk_gather(&column, LK_ONE_PLANE);
     }
     return p;
 }
 
-/* One tile of any size up to `side` rows, with its squares `shift` columns apart. */
-LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t shift) {
+/* The first `rows` rows of a strip that is narrower than a tile, so that its squares overlap. */
+LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t rows) {
     const size_t side = LK_LANE / width;
-    lk_vector square[MAX_SIDE];
+    const size_t shift = p.cols - side;
+    lk_vector square[LK_MAX_SIDE];
     LK_UNROLL
     for (size_t index = 0; index < side; index++) {
         square[index] =
             lk_load_lanes(p.src + lk_steps(index, p.src_col), lk_steps(shift, p.src_col));
     }
-    turn(square, width);
+    lk_zip_all(square, side, width);
     LK_UNROLL
     for (size_t index = 0; index < side; index++) {
-        for (size_t lane = 0; lane < LK_LANES && index < p.rows; lane++) {
+        for (size_t lane = 0; lane < LK_LANES && index < rows; lane++) {
             lk_store_lane(p.dst + lk_steps(index, p.dst_row) + lane * shift * width, square[index],
                           lane);
         }
     }
 }
 
-/* A plane with at least `side` columns. */
-LK_VECTOR_INLINE void transpose_strips(lk_plane p, size_t width) {
+/* The rows left over below the last whole strip. */
+LK_VECTOR_INLINE void last_strip(lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
-    for (size_t row = 0; row < p.rows; row += side) {
-        lk_plane strip = rows_from(p, row);
-        if (strip.rows < side) {
-            strip = trim_unreadable(strip);
-        }
-        if (strip.cols < side) {
-            const lk_plane rest = strip;
-            lk_gather(&rest);
-        } else if (strip.cols < side * LK_LANES) {
-            ragged_tile(strip, width, strip.cols - side);
-        } else if (strip.rows < side) {
-            short_wide_strip(strip, width);
+    p = trim_unreadable(p);
+    if (p.cols < side) {
+        const lk_plane rest = p;
+        lk_gather(&rest, LK_ONE_PLANE);
+    } else if (p.cols < side * LK_LANES) {
+        ragged_tile(p, width, p.rows);
+    } else {
+        short_wide_strip(p, width);
+    }
+}
+
+/* A plane with at least `side` columns. */
+LK_VECTOR_INLINE void transpose_strips(const lk_plane p, size_t width) {
+    const size_t side = LK_LANE / width;
+    const size_t whole_rows = p.rows - p.rows % side;
+    LK_NO_UNROLL
+    for (size_t row = 0; row < whole_rows; row += side) {
+        if (p.cols < side * LK_LANES) {
+            ragged_tile(rows_from(p, row), width, side);
         } else {
-            wide_strip(strip, width, side);
+            wide_strip(rows_from(p, row), width, side);
         }
+    }
+    if (whole_rows < p.rows) {
+        last_strip(rows_from(p, whole_rows), width);
     }
 }
 
@@ -148,12 +137,12 @@ LK_VECTOR_INLINE void transpose_strips(lk_plane p, size_t width) {
  * lane for each row, from the top row down. */
 LK_VECTOR_INLINE void tall_tile(const lk_plane p, size_t width, size_t cols) {
     const size_t side = LK_LANE / width;
-    lk_vector square[MAX_SIDE];
+    lk_vector square[LK_MAX_SIDE];
     LK_UNROLL
     for (size_t index = 0; index < side; index++) {
         square[index] = lk_load(p.src + lk_steps(lk_min(index, cols - 1), p.src_col));
     }
-    turn(square, width);
+    lk_zip_all(square, side, width);
     LK_UNROLL
     for (size_t lane = 0; lane < LK_LANES; lane++) {
         LK_UNROLL
@@ -166,8 +155,8 @@ LK_VECTOR_INLINE void tall_tile(const lk_plane p, size_t width, size_t cols) {
 /* Needs a tall tile of rows, and `side` columns. */
 LK_VECTOR_INLINE void transpose_tall(const lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
-    for (size_t row = 0; row < p.rows; row = next_tile(row, side * LK_LANES, p.rows)) {
-        for (size_t col = 0; col < p.cols; col = next_tile(col, side, p.cols)) {
+    for (size_t row = 0; row < p.rows; row = lk_next_tile(row, side * LK_LANES, p.rows)) {
+        for (size_t col = 0; col < p.cols; col = lk_next_tile(col, side, p.cols)) {
             lk_plane tile = rows_from(p, row);
             tile.src += lk_steps(col, p.src_col);
             tile.dst += col * width;
@@ -188,7 +177,7 @@ LK_VECTOR_INLINE void transpose_narrow(const lk_plane p, size_t width) {
         row += tile_rows;
     }
     while (row < p.rows) {
-        char buffer[(MAX_SIDE * LK_LANES + 1) * LK_LANE];
+        char buffer[(LK_MAX_SIDE * LK_LANES + 1) * LK_LANE];
         row = lk_min(row, p.rows - tile_rows);
         lk_plane tile = rows_from(p, row);
         char *dst = tile.dst;
@@ -230,7 +219,7 @@ LK_VECTOR_INLINE void shuffle_channels(const lk_plane p, size_t width, size_t ch
         picks[pair / channels][pair % channels] =
             channel_picks(width, channels, to_pixels, pair / channels, pair % channels);
     }
-    for (size_t at = 0; at < pixels; at = next_tile(at, LK_LANE / width * LK_LANES, pixels)) {
+    for (size_t at = 0; at < pixels; at = lk_next_tile(at, LK_LANE / width * LK_LANES, pixels)) {
         lk_vector in[MAX_CHANNELS];
         lk_vector out[MAX_CHANNELS];
         LK_UNROLL
@@ -259,68 +248,89 @@ LK_VECTOR_INLINE void shuffle_channels(const lk_plane p, size_t width, size_t ch
     }
 }
 
+LK_ALWAYS_INLINE lk_plane plane_at(lk_plane p, const lk_copy_axis batch, size_t step) {
+    p.src += lk_steps(step, batch.src);
+    p.dst += lk_steps(step, batch.dst);
+    return p;
+}
+
+#define FOR_EACH_PLANE(kernel, ...)                                                                \
+    for (size_t step = 0; step < batch.extent; step++) {                                           \
+        kernel(plane_at(p, batch, step), __VA_ARGS__);                                             \
+    }
+
 /* False if the plane is not a run of pixels of this many channels, on either side. */
-LK_VECTOR_INLINE bool try_channels(const lk_plane p, size_t width, size_t channels) {
+LK_VECTOR_INLINE bool try_channels(const lk_plane p, const lk_copy_axis batch, size_t width,
+                                   size_t channels) {
     const size_t side = LK_LANE / width;
     const ptrdiff_t pixel = (ptrdiff_t)(channels * width);
     if (channels >= side) {
         return false;
     }
     if (p.cols == channels && p.dst_row == pixel && p.rows >= side * LK_LANES) {
-        shuffle_channels(p, width, channels, true);
+        FOR_EACH_PLANE(shuffle_channels, width, channels, true)
         return true;
     }
     if (p.rows == channels && p.src_col == pixel && p.cols >= side * LK_LANES) {
-        shuffle_channels(p, width, channels, false);
+        FOR_EACH_PLANE(shuffle_channels, width, channels, false)
         return true;
     }
     return false;
 }
 
-LK_VECTOR_INLINE void transpose(const lk_plane *plane, size_t width) {
+/* Conv weights, channels first to channels last. With the kernel's size as a constant, every load
+ * has a fixed offset. False for any other plane. */
+LK_VECTOR_INLINE bool try_conv_kernel(lk_plane p, const lk_copy_axis batch, size_t width,
+                                      size_t taps) {
+    if (p.rows != taps || p.src_col != (ptrdiff_t)(taps * width) || p.cols * width < LK_LANE) {
+        return false;
+    }
+    p.rows = taps;
+    p.src_row = (ptrdiff_t)width;
+    p.src_col = (ptrdiff_t)(taps * width);
+    FOR_EACH_PLANE(transpose_strips, width)
+    return true;
+}
+
+LK_VECTOR_INLINE void transpose(const lk_plane *plane, const lk_copy_axis *planes, size_t width) {
     const lk_plane p = *plane;
+    const lk_copy_axis batch = *planes;
     const size_t side = LK_LANE / width;
     const bool tall = p.rows >= side * LK_LANES;
-    if (try_channels(p, width, 3) || try_channels(p, width, 2) || try_channels(p, width, 4)) {
+    if (try_channels(p, batch, width, 3) || try_channels(p, batch, width, 2) ||
+        try_channels(p, batch, width, 4)) {
+        return;
+    }
+    if (width < 8 &&
+        (try_conv_kernel(p, batch, width, 9) || try_conv_kernel(p, batch, width, 25) ||
+         try_conv_kernel(p, batch, width, 27) || try_conv_kernel(p, batch, width, 49))) {
         return;
     }
     if (tall && p.cols >= side && p.cols < side * LK_LANES) {
-        transpose_tall(p, width);
+        FOR_EACH_PLANE(transpose_tall, width)
     } else if (p.cols >= side) {
-        transpose_strips(p, width);
+        FOR_EACH_PLANE(transpose_strips, width)
     } else if (tall && p.cols > MAX_CHANNELS && p.dst_row == (ptrdiff_t)(p.cols * width)) {
-        transpose_narrow(p, width);
+        FOR_EACH_PLANE(transpose_narrow, width)
     } else {
-        lk_gather(plane);
+        lk_gather(plane, planes);
     }
 }
 
-LK_VECTOR_CODE void lk_transpose_1(const lk_plane *plane) { transpose(plane, 1); }
+LK_VECTOR_CODE void lk_transpose_1(const lk_plane *plane, const lk_copy_axis *batch) {
+    transpose(plane, batch, 1);
+}
 
-LK_VECTOR_CODE void lk_transpose_2(const lk_plane *plane) { transpose(plane, 2); }
+LK_VECTOR_CODE void lk_transpose_2(const lk_plane *plane, const lk_copy_axis *batch) {
+    transpose(plane, batch, 2);
+}
 
-LK_VECTOR_CODE void lk_transpose_4(const lk_plane *plane) { transpose(plane, 4); }
+LK_VECTOR_CODE void lk_transpose_4(const lk_plane *plane, const lk_copy_axis *batch) {
+    transpose(plane, batch, 4);
+}
 
-LK_VECTOR_CODE void lk_transpose_8(const lk_plane *plane) { transpose(plane, 8); }
-
-LK_VECTOR_CODE void lk_copy_rows(const lk_plane *plane) {
-    enum { LINE = 64, ROWS_AHEAD = 8 };
-    const lk_plane p = *plane;
-    if (p.width < LINE) {
-        lk_gather(plane);
-        return;
-    }
-    for (size_t row = 0; row < p.rows; row++) {
-        const char *src = p.src + lk_steps(row, p.src_row);
-        char *dst = p.dst + lk_steps(row, p.dst_row);
-        for (size_t at = 0; at < p.width; at = next_tile(at, LINE, p.width)) {
-            LK_PREFETCH(src + at, ROWS_AHEAD * (size_t)p.src_row);
-            LK_UNROLL
-            for (size_t part = 0; part < LINE; part += sizeof(lk_vector)) {
-                lk_store(dst + at + part, lk_load(src + at + part));
-            }
-        }
-    }
+LK_VECTOR_CODE void lk_transpose_8(const lk_plane *plane, const lk_copy_axis *batch) {
+    transpose(plane, batch, 8);
 }
 
 #endif

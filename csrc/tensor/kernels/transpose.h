@@ -4,14 +4,18 @@
 
 #include "tensor/kernels/kernels.h"
 
-void lk_transpose_1(const lk_plane *plane);
-void lk_transpose_2(const lk_plane *plane);
-void lk_transpose_4(const lk_plane *plane);
-void lk_transpose_8(const lk_plane *plane);
+void lk_transpose_1(const lk_plane *plane, const lk_copy_axis *batch);
+void lk_transpose_2(const lk_plane *plane, const lk_copy_axis *batch);
+void lk_transpose_4(const lk_plane *plane, const lk_copy_axis *batch);
+void lk_transpose_8(const lk_plane *plane, const lk_copy_axis *batch);
 
-void lk_copy_rows(const lk_plane *plane);
+void lk_transpose_staged_1(const lk_plane *block, char *stage);
+void lk_transpose_staged_2(const lk_plane *block, char *stage);
+void lk_transpose_staged_4(const lk_plane *block, char *stage);
 
 #define LK_TRANSPOSE_TABLE                                                                         \
     {[1] = lk_transpose_1, [2] = lk_transpose_2, [4] = lk_transpose_4, [8] = lk_transpose_8}
+#define LK_STAGED_TABLE                                                                            \
+    {[1] = lk_transpose_staged_1, [2] = lk_transpose_staged_2, [4] = lk_transpose_staged_4}
 
 #endif

@@ -40,7 +40,7 @@ def _unique_weights(params: Params) -> set[str]:
     for name, value in params.items():
         if _is_large(value):
             alike[value.shape, value.stride()][name] = value
-    unique = set()
+    unique: set[str] = set()
     for group in alike.values():
         if len(group) == 1:
             unique.update(group)

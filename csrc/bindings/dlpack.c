@@ -1,0 +1,110 @@
+/* The short way for a small torch tensor, where making an ndarray of it would cost more than
+ * permuting it. It only ever declines: the long way, through an ndarray, explains what is wrong. */
+#include "bindings/bindings.h"
+
+#include "core/sizes.h"
+
+/* Larger copies may use threads, and do not notice the long way's cost. */
+#define LARGEST_BYTES (2 * LK_MIB)
+
+enum { DEVICE_CPU = 1, MOST_AXES = 8 };
+
+/* DLPack's DLTensor, with which the content of a "dltensor" capsule begins. */
+typedef struct {
+    const char *data;
+    int32_t device_type;
+    int32_t device_id;
+    int32_t rank;
+    uint8_t type_code;
+    uint8_t bits;
+    uint16_t lanes;
+    const int64_t *shape;
+    const int64_t *strides; /* in items */
+    uint64_t byte_offset;
+} dl_tensor;
+
+static bool read_order(PyObject *order, int rank, int axes[MOST_AXES]) {
+    const bool is_tuple = PyTuple_CheckExact(order);
+    if (order != Py_None && (!(is_tuple || PyList_CheckExact(order)) || Py_SIZE(order) != rank)) {
+        return false;
+    }
+    unsigned seen = 0;
+    for (int index = 0; index < rank; index++) {
+        Py_ssize_t axis = index;
+        if (order != Py_None) {
+            PyObject *item =
+                is_tuple ? PyTuple_GetItem(order, index) : PyList_GetItem(order, index);
+            axis = PyLong_CheckExact(item) ? PyNumber_AsSsize_t(item, NULL) : rank;
+        }
+        if (axis < -rank || axis >= rank) {
+            return false;
+        }
+        axes[index] = (int)(axis < 0 ? axis + rank : axis);
+        seen |= 1U << axes[index];
+    }
+    return seen == (1U << rank) - 1;
+}
+
+static bool view_of(const dl_tensor *tensor, PyObject *order, size_t item_size, npy_intp *shape,
+                    lk_view *view) {
+    const int rank = tensor->rank;
+    int axes[MOST_AXES];
+    if (tensor->device_type != DEVICE_CPU || !tensor->data || !tensor->strides || rank < 0 ||
+        rank > MOST_AXES || !read_order(order, rank, axes)) {
+        return false;
+    }
+    ptrdiff_t strides[MOST_AXES];
+    for (int index = 0; index < rank; index++) {
+        const int64_t extent = tensor->shape[axes[index]];
+        const int64_t stride = tensor->strides[axes[index]];
+        if (extent > INT32_MAX || stride < 0 || stride > (int64_t)(LK_SIZE_LIMIT / 16)) {
+            return false;
+        }
+        shape[index] = (npy_intp)extent;
+        strides[index] = (ptrdiff_t)stride * (ptrdiff_t)item_size;
+    }
+    lk_status ignored;
+    return lk_view_init(view, tensor->data + tensor->byte_offset, item_size, (size_t)rank,
+                        (const ptrdiff_t *)shape, strides, &ignored);
+}
+
+static PyObject *permute_small(PyObject *module, PyObject *const *args, Py_ssize_t arg_count) {
+    if (arg_count != 5 || !PyArray_DescrCheck(args[2])) {
+        PyErr_SetString(PyExc_TypeError,
+                        "permute_small takes a capsule, an order, a dtype, a size and a storage");
+        return NULL;
+    }
+    const dl_tensor *tensor = PyCapsule_GetPointer(args[0], "dltensor");
+    const Py_ssize_t readable = tensor ? PyLong_AsSsize_t(args[3]) : -1;
+    if (!tensor || (readable == -1 && PyErr_Occurred())) {
+        return NULL;
+    }
+    PyArray_Descr *type = (PyArray_Descr *)args[2];
+    const size_t item_size = (size_t)PyDataType_ELSIZE(type);
+    npy_intp shape[MOST_AXES];
+    lk_view view;
+    if (item_size > 16 || PyDataType_REFCHK(type) ||
+        !view_of(tensor, args[1], item_size, shape, &view) || view.end - view.data > readable) {
+        return Py_NewRef(Py_None);
+    }
+    if (lk_view_is_contiguous(&view)) {
+        return lk_array_over(type, tensor->rank, shape, (char *)view.data, Py_NewRef(args[4]));
+    }
+    if (lk_view_bytes(&view) >= LARGEST_BYTES) {
+        return Py_NewRef(Py_None);
+    }
+    const lk_engine engine = lk_engine_of(module, 1);
+    PyObject *result = lk_new_array(type, tensor->rank, shape, lk_view_bytes(&view));
+    if (result && !lk_copy_all(&engine, &view, NULL, PyArray_DATA((PyArrayObject *)result))) {
+        Py_CLEAR(result);
+    }
+    return result;
+}
+
+int lk_add_dlpack_area(PyObject *module) {
+    static PyMethodDef functions[] = {
+        {"permute_small", (PyCFunction)(void (*)(void))permute_small, METH_FASTCALL, NULL},
+        {NULL, NULL, 0, NULL},
+    };
+    return PyModule_AddFunctions(module, functions);
+}

@@ -1,0 +1,119 @@
+import io
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import lowerkit
+from lowerkit import stream
+
+BUFFER = 4 << 20
+RNG = np.random.default_rng(3)
+MATRIX = RNG.integers(1 << 32, size=(1500, 2001), dtype=np.uint32)
+NIBBLES = RNG.integers(16, size=(3001, 3000), dtype=np.uint8)
+
+
+@pytest.fixture
+def mixed(tmp_path):
+    """Segments of every kind, larger and smaller than the buffer, and the bytes that they make."""
+    stored = RNG.bytes(BUFFER + 1000)
+    (tmp_path / "source").write_bytes(stored)
+    arrays = [
+        MATRIX.T,
+        MATRIX,
+        MATRIX[:3, :5].T,
+        MATRIX[:0],
+        MATRIX.reshape(-1, 3).T,
+        MATRIX[0, 0, ...],
+    ]
+    pairs = NIBBLES.T.reshape(-1, 2)
+    with open(tmp_path / "source", "rb") as source:
+        parts = [
+            (b"odd", b"odd"),
+            *((array, array.tobytes()) for array in arrays),
+            (stream.Packed(NIBBLES.T, 4, 0, 15), (pairs[:, 0] | pairs[:, 1] << 4).tobytes()),
+            (stream.FileRange(source.fileno(), 7, BUFFER + 900), stored[7 : BUFFER + 907]),
+            (stream.Payload("late", 5, lambda: [b"ab", memoryview(b"cde")]), b"abcde"),
+        ]
+        yield [part for part, _ in parts], b"".join(content for _, content in parts)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 4])
+def test_to_a_file_a_function_and_memory(mixed, threads, tmp_path):
+    parts, expected = mixed
+    lowerkit.set_num_threads(threads)
+    assert stream.size_of(parts) == len(expected)
+    assert stream.join(parts) == expected
+    reported = []
+    with open(tmp_path / "out", "wb") as file:
+        assert stream.write(file.fileno(), parts, reported.append) == len(expected)
+    assert (tmp_path / "out").read_bytes() == expected
+    assert reported == sorted(reported)
+    assert reported[-1] == len(expected)
+    assert max(np.diff(reported)) <= 2 * BUFFER
+
+    class Keeper(list):
+        write = list.append
+
+    stream.write(chunks := Keeper(), parts)
+    assert b"".join(chunks) == expected
+    assert max(map(len, chunks)) <= BUFFER
+
+
+def test_an_unbuffered_file_that_takes_little():
+    class Sipper(io.RawIOBase):
+        taken = b""
+
+        def write(self, data):
+            self.taken += bytes(data[:7])
+            return len(data[:7])
+
+    stream.write(sipper := Sipper(), [MATRIX[:9, :9].T])
+    assert sipper.taken == MATRIX[:9, :9].T.tobytes()
+
+
+def test_bad_segments(tmp_path):
+    with pytest.raises(ValueError, match="'w' gave 2 bytes, but its shape needs 3"):
+        stream.join([stream.Payload("w", 3, lambda: [b"ab"])])
+    with pytest.raises(ValueError, match="larger than their destination"):
+        stream.join([stream.Payload("w", 1, lambda: [b"ab"])])
+    with pytest.raises(TypeError, match="bytes-like"):
+        stream.join(["text"])
+    with pytest.raises(ValueError, match="negative"):
+        stream.join([stream.FileRange(0, -1, 1)])
+    (tmp_path / "short").write_bytes(b"abc")
+    with (
+        open(tmp_path / "short", "rb") as file,
+        pytest.raises(ValueError, match="no byte at offset 3"),
+    ):
+        stream.join([stream.FileRange(file.fileno(), 1, 3)])
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_an_error_of_the_system_is_raised(threads, tmp_path):
+    lowerkit.set_num_threads(threads)
+    (tmp_path / "file").touch()
+    with open(tmp_path / "file", "rb") as file, pytest.raises(OSError, match="Bad file descriptor"):
+        stream.write(file.fileno(), [MATRIX.T])
+
+
+def interrupt_soon():
+    main = threading.main_thread().ident
+    threading.Timer(0.1, signal.pthread_kill, (main, signal.SIGINT)).start()
+
+
+def test_ctrl_c_stops_a_write_that_would_take_days():
+    endless = np.broadcast_to(MATRIX.T, (1 << 30, *MATRIX.T.shape))
+    interrupt_soon()
+    with open(os.devnull, "wb") as file, pytest.raises(KeyboardInterrupt):
+        stream.write(file.fileno(), [endless])
+
+
+def test_ctrl_c_stops_a_write_to_a_full_pipe():
+    lowerkit.set_num_threads(2)
+    reader, writer = os.pipe()
+    interrupt_soon()
+    with open(reader), open(writer), pytest.raises(KeyboardInterrupt):
+        stream.write(writer, [MATRIX.T])
