@@ -5,5 +5,5 @@ class UnreadableTensorError(TypeError, ValueError, NotImplementedError):
     """A tensor has no values that can be read: it is meta, fake, freed or a wrapper, say."""
 
 
-class ModelTooLargeError(ValueError, RuntimeError):
+class ModelTooLargeError(TypeError, ValueError, RuntimeError):
     """A model needs a data file beside it, but its destination has no place for one."""

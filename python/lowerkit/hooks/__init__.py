@@ -11,5 +11,12 @@ class Hook(NamedTuple):
 
 
 TARGETS: dict[str, tuple[Hook, ...]] = {
-    "onnx": (Hook("torch.onnx._internal.torchscript_exporter.utils", "install_torchscript"),),
+    "onnx": (
+        Hook("torch.onnx._internal.torchscript_exporter.utils", "install_torchscript"),
+        Hook("torch.onnx._internal.exporter._onnx_program", "install_save"),
+        Hook("torch.onnx._internal.exporter._compat", "install_export"),
+        Hook("torch.onnx._internal.exporter._core", "install_lowerings"),
+        Hook("onnxscript.rewriter._rewrite_rule", "install_rule_filter"),
+        Hook("torch._export.utils", "install_operator_scan"),
+    ),
 }

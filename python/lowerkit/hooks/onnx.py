@@ -1,29 +1,56 @@
 """The `onnx` target: both of torch's ONNX exporters."""
 
+import contextlib
 import contextvars
+import dataclasses
 import inspect
 import io
 import os
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
+from lowerkit.errors import ModelTooLargeError
 from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
 from lowerkit.onnx import torchscript
 from lowerkit.onnx.skeleton import Stubs
 
 Stock = Callable[..., Any]
 
+
+@dataclasses.dataclass
+class _Export:
+    """What one export by the default exporter has learnt so far."""
+
+    first_operators: dict[Any, str | None] = dataclasses.field(default_factory=dict)  # by rule
+    composite_operators: list[str] | None = None
+
+
+_export: contextvars.ContextVar[_Export | None] = contextvars.ContextVar("export", default=None)
+
 # The stubs of the TorchScript export that this thread is in, if we are serving it.
 _stubs: contextvars.ContextVar[Stubs | None] = contextvars.ContextVar("stubs", default=None)
+
+# Whether this thread is inside ONNXRegistry.from_torchlib.
+_fills_table = contextvars.ContextVar("fills_table", default=False)
 
 _INFER_SHAPES = "_jit_pass_onnx_graph_shape_type_inference"
 _DEDUPLICATE = "_jit_pass_onnx_deduplicate_initializers"
 # These see the serialized model, so another library's version of them needs the real weights.
 _MODEL_READERS = ("_add_onnxscript_fn", "_export_file")
+
+
+@contextlib.contextmanager
+def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 def _require_little_endian() -> None:
@@ -73,11 +100,8 @@ def install_torchscript(host: ModuleType, patch: Patch) -> None:
         # Stock never sees the destination, so whatever happens it cannot leave stubs there.
         stubs, skeleton = Stubs(), io.BytesIO()
         destination = os.fsdecode(f) if isinstance(f, str | os.PathLike) else f
-        token = _stubs.set(stubs)
-        try:
+        with _setting(_stubs, stubs):
             outputs = stock(model, args, skeleton, *options, **named)
-        finally:
-            _stubs.reset(token)
         stubs.write(skeleton.getvalue(), destination)
         if not isinstance(destination, str) and hasattr(destination, "flush"):
             destination.flush()
@@ -88,3 +112,139 @@ def install_torchscript(host: ModuleType, patch: Patch) -> None:
     patch.wrap(torch._C, _DEDUPLICATE, _deduplicate)
     patch.wrap(torch._C.Graph, "_export_onnx", encode)
     patch.wrap(host, "_export", export)
+
+
+def install_save(host: ModuleType, patch: Patch) -> None:
+    _require_little_endian()
+    require_parameters(host.ONNXProgram.save, "self", "destination")
+    require_mentions(
+        host.ONNXProgram.save,
+        ["_count_initializer_size", "_LARGE_MODEL_THRESHOLD", "save_model_with_external_data"],
+    )
+
+    def save(stock: Stock, self: Any, destination: Any, **options: Any) -> None:
+        # `import torch.onnx` brings us here, and must not need onnx.
+        from lowerkit.onnx import program
+
+        if reason := program.why_stock_must_save(self.model, destination):
+            patch.tally.count_fallback(reason)
+            stock(self, destination, **options)
+            return
+        with_weights = options.get("include_initializers", True)
+        size = host._count_initializer_size(self.model.graph) if with_weights else 0
+        is_large = size > host._LARGE_MODEL_THRESHOLD
+        has_data_file = is_large or options.get("external_data")
+        if isinstance(destination, str | os.PathLike):
+            destination = os.fsdecode(destination)
+        elif is_large:
+            raise ModelTooLargeError(
+                f"the weights take {size:,} bytes, too many for a file-like object; "
+                "give a file path, so that they can go to a data file beside it"
+            )
+        elif has_data_file:
+            raise TypeError(
+                "a file-like object has no data file: give a path, or external_data=False"
+            )
+        (program.save_with_data_file if has_data_file else program.save_embedded)(
+            self.model,
+            lambda outline: stock(self, outline, **options),
+            destination,
+            with_main_graph=with_weights,
+        )
+        patch.tally.count_call()
+
+    patch.wrap(host.ONNXProgram, "save", save)
+
+
+def install_export(host: ModuleType, patch: Patch) -> None:
+    _require_little_endian()
+    require_parameters(host.export_compat, "model", "args", "f")
+    # Where stock makes a case of a BytesIO, it does not go through ONNXProgram.save.
+    writes_to_memory = "BytesIO" in inspect.unwrap(host.export_compat).__code__.co_names
+
+    def export(stock: Stock, model: Any, args: Any, f: Any = None, **options: Any) -> Any:
+        from lowerkit.onnx import program
+
+        is_ours = writes_to_memory and isinstance(f, io.BytesIO)
+        with _setting(_export, _Export()):
+            exported = stock(model, args, None if is_ours else f, **options)
+        if is_ours:
+            advice = "torch has deprecated exporting to a BytesIO; give a file path"
+            warnings.warn(advice, DeprecationWarning, stacklevel=3)
+            program.save_embedded(
+                exported.model,
+                lambda outline: outline.write(exported.model_proto.SerializeToString()),
+                f,
+                with_main_graph=True,
+            )
+        if is_ours or f is None:  # otherwise the save has counted
+            patch.tally.count_call()
+        return exported
+
+    patch.wrap(host, "export_compat", export)
+
+
+def install_rule_filter(host: ModuleType, patch: Patch) -> None:
+    from lowerkit.onnx import rewrite_rules
+
+    require_parameters(host.RewriteRule.try_rewrite, "self", "model", "graph_or_function", "node")
+
+    def try_rewrite(stock: Stock, rule: Any, *args: Any, **options: Any) -> Any:
+        export = _export.get()
+        # A tracer or a log must see every attempt.
+        if export is not None and len(args) == 3 and not any(options.values()):
+            known = export.first_operators
+            if rule not in known:
+                known[rule] = rewrite_rules.first_operator(rule)
+            if known[rule] not in (None, args[2].op_type):
+                return None
+        return stock(rule, *args, **options)
+
+    patch.wrap(host.RewriteRule, "try_rewrite", try_rewrite)
+
+
+def install_operator_scan(host: ModuleType, patch: Patch) -> None:
+    """Stock looks up each of a thousand composite operators again for every operator namespace."""
+    require_mentions(
+        host._materialize_cpp_cia_ops, ["_dispatch_get_registrations_for_dispatch_key"]
+    )
+
+    def look_up(stock: Stock) -> None:
+        export = _export.get()
+        names = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
+        if export is None or names != export.composite_operators:
+            stock()
+        if export is not None:
+            export.composite_operators = names
+
+    patch.wrap(host, "_materialize_cpp_cia_ops", look_up)
+
+
+def install_lowerings(host: ModuleType, patch: Patch) -> None:
+    import onnxscript
+
+    from lowerkit.onnx import lowerings
+
+    table, traced = host._registration, onnxscript.TracedOnnxFunction
+    require_mentions(table.OnnxDecompMeta.__post_init__, ["_schemas", "op_signature_from_function"])
+    parse = inspect.getattr_static(traced, "function_ir")
+    if not isinstance(parse, property):
+        raise SeamError("TracedOnnxFunction.function_ir is not a property")
+
+    def fill_table(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        with _setting(_fills_table, True):
+            return stock(*args, **kwargs)
+
+    def function_ir(function: Any) -> Any:
+        if _fills_table.get():
+            return lowerings.parsed_source(parse.__get__, function)
+        return parse.__get__(function)
+
+    def signature(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        if _fills_table.get():
+            return lowerings.signature(stock, *args, **kwargs)
+        return stock(*args, **kwargs)
+
+    patch.wrap(table.ONNXRegistry, "from_torchlib", fill_table)
+    patch.wrap(table._schemas, "op_signature_from_function", signature)
+    patch.replace(traced, "function_ir", property(function_ir))

@@ -1,6 +1,7 @@
 """Lets a host write a model with stubs for weights, and then writes it with the real ones."""
 
 import os
+import re
 import struct
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -26,10 +27,7 @@ class Placed(NamedTuple):
 
 def data_file_name(model_path: str) -> str:
     """NAME.onnx.data, less any '..', since onnx refuses to load a location that holds one."""
-    name = f"{os.path.basename(model_path)}.data"
-    while ".." in name:
-        name = name.replace("..", "._")
-    return name
+    return re.sub(r"\.(?=\.)", "_", f"{os.path.basename(model_path)}.data")
 
 
 def place_aligned(payloads: Iterable[stream.Payload]) -> list[Placed]:

@@ -1,0 +1,101 @@
+"""The default exporter does less work, and finds the same lowerings and rewrites."""
+
+import copy
+
+import onnxscript
+import pytest
+import torch
+from onnxscript.function_libs.torch_lib import registration
+from onnxscript.rewriter import _matcher
+from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+import lowerkit
+from support import served_by
+from support.onnx_files import Computed
+
+op = onnxscript.opset18
+
+
+def operators(function, **options):
+    model = Computed(lambda _, x: function(x))
+    program = torch.onnx.export(model, (torch.ones(2, 4),), verbose=False, **options)
+    return [node.op_type for node in program.model.graph]
+
+
+def count_calls(monkeypatch, owner, name):
+    calls, original = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *a, **k: calls.append(None) or original(*a, **k))
+    return calls
+
+
+def described(table):
+    def signature(meta):
+        found = meta.signature
+        return found and (found.domain, found.name, [(p.name, p.required) for p in found.params])
+
+    return {
+        name: [(m.onnx_function, m.fx_target, m.is_complex, signature(m)) for m in metas]
+        for name, metas in table.functions.items()
+    }
+
+
+@pytest.mark.parametrize("opset", [18, 23])
+def test_the_table_is_stocks_and_no_source_is_parsed(opset, monkeypatch):
+    expected = described(ONNXRegistry.from_torchlib(opset))
+    parses = count_calls(monkeypatch, onnxscript._internal.ast_utils, "get_src_and_ast")
+    with lowerkit.patched("onnx"):
+        table = ONNXRegistry.from_torchlib(opset)
+        assert parses == []
+        assert described(table) == described(copy.copy(table)) == expected
+        function = table.get_decomps(torch.ops.aten.add.Tensor)[0].onnx_function
+        assert function.function_ir.domain == function.opset.domain
+        assert len(parses) == 1
+
+
+def test_a_custom_table_and_an_opset_hold_for_one_export():
+    gelu = torch.nn.functional.gelu
+    custom = {torch.ops.aten.gelu.default: lambda x, approximate="none": op.Sign(x)}
+    with served_by("onnx", calls=4):
+        assert operators(gelu, opset_version=20) == ["Gelu"]
+        assert operators(gelu, opset_version=20, custom_translation_table=custom) == ["Sign"]
+        assert "Erf" in operators(gelu, opset_version=18)
+        assert operators(gelu, opset_version=20) == ["Gelu"]
+
+
+def test_an_operator_registered_later_takes_effect():
+    with served_by("onnx"), torch.library._scoped_library("later", "DEF") as library:
+        operators(torch.relu)
+        library.define("twist(Tensor x) -> Tensor")
+        library.impl("twist", torch.cos, "CompositeImplicitAutograd")
+        assert operators(torch.ops.later.twist) == ["Cos"]
+
+        @registration.torch_op("later::twist", trace_only=True)
+        def twist(x):
+            return op.Sin(x)
+
+        try:
+            assert operators(torch.ops.later.twist) == ["Sin"]
+        finally:
+            del registration.default_registry._registry["later::twist"]
+        assert operators(torch.ops.later.twist) == ["Cos"]
+
+
+def test_the_optimizer_makes_the_same_rewrites_in_far_fewer_tries(monkeypatch):
+    def forward(m, x):
+        x = m.norm(m.conv(torch.nn.functional.pad(x, (1, 1, 1, 1)))).relu().clamp(0, 6)
+        x = x.permute(0, 2, 3, 1).transpose(1, 2).reshape(2, -1).reshape(-1, 8) * 1 + 0
+        return x[:, :4] + x[:, 4:]
+
+    model = Computed(forward, conv=torch.nn.Conv2d(3, 8, 3), norm=torch.nn.BatchNorm2d(8))
+
+    def export():
+        program = torch.onnx.export(model, (torch.ones(2, 3, 4, 4),), verbose=False)
+        return program.model_proto.SerializeToString()
+
+    tries = count_calls(monkeypatch, _matcher.SimplePatternMatcher, "match")
+    expected, stock_tries = export(), len(tries)
+    assert b"pkg.onnxscript.rewriter.rule_name" in expected
+    tries.clear()
+    with served_by("onnx"):
+        assert export() == expected
+    assert 0 < len(tries) < stock_tries / 5

@@ -1,0 +1,114 @@
+import zipfile
+
+import pytest
+
+import lowerkit
+from lowerkit.hooks import TARGETS
+from support import python
+
+IDLE = "lowerkit: accelerated nothing; fell back on nothing\n"
+
+SCRIPTS = {
+    "surroundings": """
+import pickle, sys
+import neighbour
+class Point: pass
+print(sys.argv, __name__, sys.path[0], __file__, __package__, neighbour.__name__)
+print(sorted(globals()), type(pickle.loads(pickle.dumps(Point()))))
+""",
+    "exit code": "import sys; sys.exit(7)",
+    "exit message": "raise SystemExit('no model')",
+    "exception": "def fail(): raise KeyError('weight')\nfail()",
+    "syntax error": "def (",
+    "late output": "import atexit, sys; atexit.register(print, 'bye', file=sys.stderr)",
+    "encoding": "# coding: latin-1\nprint(ascii('é'))",
+    "fork": "import os, sys\nif os.fork() == 0: sys.exit()\nos.wait()",
+}
+
+
+def run(*arguments, **options):
+    return python("-m", "lowerkit", *arguments, **options)
+
+
+def assert_runs_as_python_does(folder, *arguments):
+    stock, ours = python(*arguments, cwd=folder), run("run", *arguments, cwd=folder)
+    assert (ours.returncode, ours.stdout) == (stock.returncode, stock.stdout)
+    assert ours.stderr == stock.stderr + IDLE
+    return ours
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools" / "neighbour.py").touch()
+    return tmp_path
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_runs_as_under_python(project, name):
+    (project / "tools" / "job.py").write_text(SCRIPTS[name], encoding="latin-1")
+    assert_runs_as_python_does(project, "tools/job.py", "--only", "-m", "--", "a b", "--help")
+
+
+def test_a_module_a_folder_and_a_zip_run_as_under_python(project):
+    (project / "tools" / "__main__.py").write_text(SCRIPTS["surroundings"])
+    (project / "tools" / "job.py").write_text(SCRIPTS["surroundings"])
+    with zipfile.ZipFile(project / "tools.zip", "w") as archive:
+        for path in (project / "tools").iterdir():
+            archive.write(path, path.name)
+    for folder, *arguments in [("tools", "-m", "job"), ("", "tools"), ("", "tools.zip")]:
+        result = assert_runs_as_python_does(project / folder, *arguments, "-x", "--help")
+        assert "'-x', '--help'] __main__" in result.stdout
+
+
+def test_ctrl_c_ends_the_process_as_under_python(project):
+    (project / "job.py").write_text("raise KeyboardInterrupt")
+    stock, ours = python("job.py", cwd=project), run("run", "job.py", cwd=project)
+    assert ours.returncode == stock.returncode != 0
+    assert ours.stderr.endswith("KeyboardInterrupt\n" + IDLE)
+
+
+def test_the_last_line_says_what_was_accelerated_and_what_fell_back(project):
+    (project / "job.py").write_text(
+        "import torch\n"
+        "model = torch.nn.Linear(64, 64), (torch.ones(1, 64),)\n"
+        "torch.onnx.export(*model, 'a.onnx', dynamo=False)\n"
+        "torch.onnx.export(*model, 'b.onnx', dynamo=False)\n"
+        "try: torch.onnx.export(*model, 3.5, dynamo=False)\n"
+        "except Exception: pass\n"
+    )
+    result = run("run", "--only", "onnx", "job.py", cwd=project)
+    assert result.returncode == 0, result.stderr
+    assert result.stderr.splitlines()[-1] == (
+        "lowerkit: accelerated onnx (2 calls); fell back on onnx "
+        "(1 call: the destination is neither a path nor a writable object)"
+    )
+    assert (project / "a.onnx").stat().st_size > 64 * 64 * 4
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["run"], 2, "give a script"),
+        (["run", "absent.py"], 2, "can't open file"),
+        (["run", "-m", "absent"], 1, "No module named absent"),
+        (["run", "--only", "onx", "job.py"], 2, "invalid choice: 'onx'"),
+        ([], 2, "COMMAND"),
+    ],
+)
+def test_a_bad_command_is_explained(project, arguments, code, message):
+    result = run(*arguments, cwd=project)
+    assert result.returncode == code
+    assert message in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_version():
+    assert run("--version").stdout == f"lowerkit {lowerkit.__version__}\n"
+
+
+def test_status_shows_every_target_active_with_the_real_hosts():
+    result = run("status")
+    assert [line.split() for line in result.stdout.splitlines()[1:]] == [
+        [name, "active"] for name in TARGETS
+    ]

@@ -1,0 +1,146 @@
+import importlib
+import inspect
+import io
+import sys
+import warnings
+
+import pytest
+import torch
+
+import lowerkit
+from lowerkit import patching
+from lowerkit.hooks import TARGETS
+from support import output_of
+
+EXPORTER = "torch.onnx._internal.torchscript_exporter.utils"
+
+
+def export():
+    file = io.BytesIO()
+    torch.onnx.export(torch.nn.ReLU(), (torch.ones(2),), file, dynamo=False)
+    return file.getvalue()
+
+
+def attributes_of_hosts():
+    """Every function and class that the hosts' modules and their classes hold."""
+    hosts = ("torch", "onnxscript", "onnxruntime", "executorch", "dynamo_onnx_helper")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(hosts)]
+    modules = [module for module in modules if inspect.ismodule(module)]
+    classes = [c for module in modules for c in vars(module).values() if issubclass(type(c), type)]
+    return {
+        (id(owner), name): value
+        for owner in [*modules, *classes]
+        for name, value in vars(owner).items()
+        if callable(value) or type(value) in (classmethod, staticmethod, property)
+    }
+
+
+def changed_since(before):
+    now = attributes_of_hosts()
+    return [key[1] for key, value in before.items() if now.get(key) is not value]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_unpatch_puts_back_the_very_same_objects(target):
+    for hook in TARGETS[target]:
+        importlib.import_module(hook.host)
+    with lowerkit.patched(target):  # imports what the hook needs
+        pass
+    before = attributes_of_hosts()
+    for _ in range(2):
+        lowerkit.patch(target)
+        lowerkit.patch(target)
+        assert lowerkit.status()[target][:2] == ("active", "")
+        assert changed_since(before)
+        lowerkit.unpatch()
+        assert lowerkit.status()[target].state == "off"
+        assert changed_since(before) == []
+
+
+def test_a_block_leaves_on_what_was_on_before_it():
+    with lowerkit.patched("onnx"):
+        with lowerkit.patched("onnx"):
+            pass
+        assert lowerkit.status()["onnx"].state == "active"
+    assert lowerkit.status()["onnx"].state == "off"
+    lowerkit.patch("onnx")
+    with lowerkit.patched():
+        pass
+    states = {name: status.state for name, status in lowerkit.status().items()}
+    assert states == dict.fromkeys(TARGETS, "off") | {"onnx": "active"}
+
+
+def test_a_block_that_raises_is_undone():
+    with pytest.raises(KeyError), lowerkit.patched("onnx"):
+        raise KeyError
+    assert lowerkit.status()["onnx"].state == "off"
+
+
+@pytest.mark.parametrize("name", ["onx", "", None, ["onnx"]])
+def test_an_unknown_target_changes_nothing(name):
+    with pytest.raises(ValueError, match="unknown target .*the targets are onnx"):
+        lowerkit.patch("onnx", name)
+    assert lowerkit.status()["onnx"].state == "off"
+
+
+def test_a_kept_wrapper_is_stock_after_unpatch():
+    with lowerkit.patched("onnx"):
+        kept = sys.modules[EXPORTER]._export
+    calls, file = lowerkit.status()["onnx"].calls, io.BytesIO()
+    kept(torch.nn.ReLU(), (torch.ones(2),), file)
+    assert file.getvalue()
+    assert lowerkit.status()["onnx"].calls == calls
+
+
+def test_import_loads_no_host_and_a_later_host_is_patched():
+    code = """
+        import io, sys
+        import lowerkit
+        lowerkit.patch()
+        print([m for m in ("torch", "onnx", "executorch", "onnxruntime") if m in sys.modules])
+        print({status.state for status in lowerkit.status().values()})
+        import torch
+        torch.onnx.export(torch.nn.ReLU(), (torch.ones(2),), io.BytesIO(), dynamo=False)
+        print(lowerkit.status()["onnx"][:4])
+        print(type(torch.onnx.utils._export.__wrapped__.__globals__["__loader__"]).__name__)
+        lowerkit.unpatch()
+        print(any("lowerkit" in type(finder).__module__ for finder in sys.meta_path))
+    """
+    expected = ["[]", "{'waiting'}", "('active', '', 1, 0)", "SourceFileLoader", "False"]
+    assert output_of(code).splitlines() == expected
+
+
+def test_a_changed_seam_declines_with_one_warning(monkeypatch):
+    expected = export()
+    host = sys.modules[EXPORTER]
+    stock = host._export
+    monkeypatch.setattr(host, "_export", lambda net, *rest, **named: stock(net, *rest, **named))
+    monkeypatch.setattr(patching, "_warned", set())
+    with pytest.warns(RuntimeWarning, match="leaves this to stock.*was expected") as caught:
+        lowerkit.patch("onnx")
+    assert len(caught) == 1
+    before = lowerkit.status()["onnx"]
+    assert EXPORTER in before.reason
+    assert export() == expected
+    assert lowerkit.status()["onnx"].calls == before.calls
+    lowerkit.unpatch()
+    with warnings.catch_warnings(action="error"):
+        lowerkit.patch("onnx")
+
+
+def test_another_librarys_patch_of_the_file_step_gets_the_real_model(monkeypatch):
+    readers = importlib.import_module(EXPORTER).onnx_proto_utils
+    stock, seen = readers._export_file, []
+
+    def spy(model_bytes, *rest):
+        seen.append(len(model_bytes))
+        return stock(model_bytes, *rest)
+
+    monkeypatch.setattr(readers, "_export_file", spy)
+    lowerkit.patch("onnx")
+    before = lowerkit.status()["onnx"]
+    torch.onnx.export(torch.nn.Linear(64, 64), (torch.ones(1, 64),), io.BytesIO(), dynamo=False)
+    after = lowerkit.status()["onnx"]
+    assert seen[0] > 64 * 64 * 4
+    assert (after.calls, after.fallbacks) == (before.calls, before.fallbacks + 1)
+    assert "another library has replaced _export_file" in after.fallback_reasons
