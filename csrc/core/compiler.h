@@ -14,8 +14,10 @@
 #endif
 
 #ifdef __GNUC__
-/* The sum is made of integers, since it may lie outside the object. */
-#define LK_PREFETCH(base, offset) __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)))
+/* Into the L2 cache: a fetch into L1 holds one of the few slots that demand loads need. The sum is
+ * made of integers, since it may lie outside the object. */
+#define LK_PREFETCH(base, offset)                                                                  \
+    __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)), 0, 2)
 #define LK_NO_UNROLL _Pragma("GCC unroll 1")
 #define LK_LIKELY(condition) __builtin_expect(condition, 1)
 #define LK_PRINTF(text, first) __attribute__((format(printf, text, first)))

@@ -18,7 +18,10 @@ enum {
     CACHED_PLANE = 32768, /* bytes: a plane this small gains nothing from staging */
     FAR_COLUMNS = 256,    /* bytes between source columns that are worth staging */
     FOLLOWED_COLS = 16,   /* the processor prefetches this many source columns by itself */
-    STAGED_COLS = 256,    /* the most in a staged block, so that the stage stays in the L2 cache */
+    STAGED_COLS = 128,    /* the most in a staged block, so that the stage stays in the L2 cache */
+    NEAR_AHEAD = 8192,    /* bytes: a prefetch this far ahead is in time */
+    FAR_AHEAD = 262144,   /* bytes: one further ahead may be evicted before it is used */
+    CACHED_BOX = 6 << 20, /* bytes: a smaller box may be in cache, where prefetches only cost */
 };
 
 typedef struct {
@@ -44,15 +47,15 @@ static size_t staged_stride(size_t bytes) {
     return ((bytes + LK_CACHE_LINE - 1) / LK_CACHE_LINE | 1) * LK_CACHE_LINE;
 }
 
-static void move(const schedule *job, const lk_plane *block) {
+static void move(const schedule *job, const lk_plane *block, size_t next) {
     if (job->stage && lk_min(block->rows, block->cols) * block->width >= LK_TILE_BYTES) {
-        job->move_staged(block, job->stage);
+        job->move_staged(block, job->stage, next);
     } else {
         job->move(block, LK_ONE_PLANE);
     }
 }
 
-static void move_and_cast(const schedule *job, const lk_plane *block) {
+static void move_and_cast(const schedule *job, const lk_plane *block, size_t next) {
     const size_t run = block->cols * block->width;
     /* Adjacent rows are cast in one call, unless their stride would make them evict each other. */
     const bool one_run =
@@ -60,7 +63,7 @@ static void move_and_cast(const schedule *job, const lk_plane *block) {
     lk_plane staged = *block;
     staged.dst = job->cast_stage;
     staged.dst_row = (ptrdiff_t)(one_run ? run : staged_stride(run));
-    move(job, &staged);
+    move(job, &staged, next);
     const size_t runs = one_run ? 1 : block->rows;
     const size_t items = block->rows / runs * block->cols * job->items;
     for (size_t row = 0; row < runs; row++) {
@@ -69,14 +72,28 @@ static void move_and_cast(const schedule *job, const lk_plane *block) {
     }
 }
 
-static void copy_block(const schedule *job, const lk_plane *block) {
+static void copy_block(const schedule *job, const lk_plane *block, size_t next) {
     if (job->cast_stage) {
-        move_and_cast(job, block);
+        move_and_cast(job, block, next);
     } else if (job->cast) {
         job->cast(block->src, block->dst, job->items);
     } else {
-        move(job, block);
+        move(job, block, next);
     }
+}
+
+/* From the source of the block at (row, col) to that of the block after it. */
+static size_t to_next_block(const schedule *job, size_t row, size_t col) {
+    const size_t src_row = (size_t)job->plane.src_row;
+    const size_t src_col = (size_t)job->plane.src_col;
+    if (col + job->block_cols < job->plane.cols) {
+        return job->block_cols * src_col;
+    }
+    if (row + job->block_rows < job->plane.rows) {
+        return job->block_rows * src_row - col * src_col;
+    }
+    const size_t to_next_plane = job->outer_rank ? (size_t)job->outer[job->outer_rank - 1].src : 0;
+    return to_next_plane - row * src_row - col * src_col;
 }
 
 static void copy_plane(const schedule *job, const char *src, char *dst) {
@@ -95,7 +112,7 @@ static void copy_plane(const schedule *job, const char *src, char *dst) {
             block.cols = lk_min(job->block_cols, plane->cols - col);
             block.src = src + lk_steps(row, plane->src_row) + lk_steps(col, plane->src_col);
             block.dst = dst + lk_steps(row, plane->dst_row) + col * job->out_width;
-            copy_block(job, &block);
+            copy_block(job, &block, to_next_block(job, row, col));
         }
     }
 }
@@ -213,6 +230,22 @@ static void choose_blocks(schedule *job) {
     job->block_cols = cols;
 }
 
+/* Small planes that lie back to back on both sides, as conv weights do, are visited in an order
+ * that the processor cannot foresee. But source and output advance in step. */
+static void choose_prefetch(schedule *job, const lk_box *box) {
+    lk_plane *plane = &job->plane;
+    const size_t bytes = plane->rows * plane->cols * plane->width;
+    if (job->outer_rank == 0 || job->cast || bytes > FAR_AHEAD) {
+        return;
+    }
+    const lk_copy_axis *planes = &job->outer[job->outer_rank - 1];
+    if (planes->src == (ptrdiff_t)bytes && planes->dst == planes->src &&
+        planes->extent * bytes > CACHED_BOX) {
+        plane->dst_ahead = lk_max(bytes, NEAR_AHEAD);
+        plane->src_ahead = plane->dst_ahead + ((uintptr_t)box->src - (uintptr_t)box->dst);
+    }
+}
+
 bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *cast,
                  lk_status *status) {
     schedule job;
@@ -220,6 +253,7 @@ bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *ca
     choose_plane(&job, box, cast ? cast->item_size : box->item_size);
     choose_kernels(&job, kernels);
     choose_blocks(&job);
+    choose_prefetch(&job, box);
     const size_t width = job.plane.width;
     const size_t stage_bytes = job.move_staged ? lk_stage_size(job.block_cols) : 0;
     const size_t cast_bytes =

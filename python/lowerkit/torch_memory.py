@@ -152,7 +152,7 @@ def try_permute(tensor: torch.Tensor, dim_order: Any) -> NDArray[Any] | None:
         storage = tensor.untyped_storage()
         readable = storage.nbytes() - tensor.storage_offset() * numpy_type.itemsize
         result = _C.permute_small(_to_dlpack(tensor), dim_order, numpy_type, readable, storage)
-        if result is not None and result.base is storage and storage.resizable():
+        if getattr(result, "base", None) is storage and storage.resizable():
             # Only numpy() can pin a storage.
             if carrier is not None or _active_dispatch_modes():
                 return None

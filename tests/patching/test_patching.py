@@ -78,7 +78,7 @@ def test_a_block_that_raises_is_undone():
 
 @pytest.mark.parametrize("name", ["onx", "", None, ["onnx"]])
 def test_an_unknown_target_changes_nothing(name):
-    with pytest.raises(ValueError, match="unknown target .*the targets are onnx"):
+    with pytest.raises(ValueError, match=r"unknown target .*the targets are onnx"):
         lowerkit.patch("onnx", name)
     assert lowerkit.status()["onnx"].state == "off"
 

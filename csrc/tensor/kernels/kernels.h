@@ -20,6 +20,9 @@ typedef struct {
     ptrdiff_t src_row;
     ptrdiff_t src_col;
     ptrdiff_t dst_row;
+    /* Hints. From any output address to a later plane's output and source; zero for none. */
+    size_t dst_ahead;
+    size_t src_ahead;
 } lk_plane;
 
 /* An axis of a copy, with its strides in bytes on both sides. */
@@ -36,8 +39,8 @@ typedef void (*lk_plane_kernel)(const lk_plane *plane, const lk_copy_axis *batch
 
 /* Copies one block through a stage of lk_stage_size bytes that starts on a cache line. The block
  * has LK_STAGED_RUN bytes of rows at most, and LK_TILE_BYTES bytes of rows and of columns at least.
- */
-typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage);
+ * `next` is a hint: the distance from its source to that of the block that follows. */
+typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage, size_t next);
 
 #define LK_TILE_BYTES ((size_t)32)
 #define LK_STAGED_RUN ((size_t)512)

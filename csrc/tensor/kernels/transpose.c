@@ -35,6 +35,13 @@ LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
         for (size_t index = 0; index < rows; index++) {
             lk_store(dst + lk_steps(index, p.dst_row), square[index]);
         }
+        if (p.dst_ahead && col * width % LK_CACHE_LINE == 0) {
+            LK_UNROLL
+            for (size_t index = 0; index < rows; index++) {
+                LK_PREFETCH(dst + lk_steps(index, p.dst_row), p.dst_ahead);
+                LK_PREFETCH(dst + lk_steps(index, p.dst_row), p.src_ahead);
+            }
+        }
     }
 }
 

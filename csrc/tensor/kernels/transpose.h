@@ -9,9 +9,9 @@ void lk_transpose_2(const lk_plane *plane, const lk_copy_axis *batch);
 void lk_transpose_4(const lk_plane *plane, const lk_copy_axis *batch);
 void lk_transpose_8(const lk_plane *plane, const lk_copy_axis *batch);
 
-void lk_transpose_staged_1(const lk_plane *block, char *stage);
-void lk_transpose_staged_2(const lk_plane *block, char *stage);
-void lk_transpose_staged_4(const lk_plane *block, char *stage);
+void lk_transpose_staged_1(const lk_plane *block, char *stage, size_t next);
+void lk_transpose_staged_2(const lk_plane *block, char *stage, size_t next);
+void lk_transpose_staged_4(const lk_plane *block, char *stage, size_t next);
 
 #define LK_TRANSPOSE_TABLE                                                                         \
     {[1] = lk_transpose_1, [2] = lk_transpose_2, [4] = lk_transpose_4, [8] = lk_transpose_8}

@@ -11,7 +11,7 @@ from onnxscript.rewriter import _matcher, _pattern_ir, _rewrite_rule
 
 def first_operator(rule: Any) -> str | None:
     """The operator that a match must begin with, if the rule matches in the standard way."""
-    matcher = getattr(rule, "_matcher", None)
+    matcher: Any = getattr(rule, "_matcher", None)
     if type(rule) is not _rewrite_rule.RewriteRule or getattr(rule, "_verbose", True):
         return None
     if type(matcher) is not _matcher.SimplePatternMatcher:
