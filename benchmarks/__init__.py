@@ -1,3 +1,3 @@
 """lowerkit beside its baselines. Each module in SUITES has a `main` that prints its tables."""
 
-SUITES = ("kernels", "torchscript")
+SUITES = ("kernels", "torchscript", "default_exporter", "large_models", "arm")

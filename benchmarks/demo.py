@@ -14,9 +14,9 @@ OPSET = 17
 TOLERANCE = 1e-3
 
 
-def error_against_eager(name: str, path: Path) -> float:
+def error_against_eager(example: models.Example, path: Path) -> float:
     """The largest difference, as a share of the largest output."""
-    model, inputs = models.load(name)
+    model, inputs = example
     with torch.no_grad():
         expected = model(*inputs).numpy()
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -29,7 +29,7 @@ def main(name: str = "encoder") -> int:
     title = "a built-in network of BERT-base's size" if name == "encoder" else name
     print(f"Exporting {title} with torch.onnx.export(dynamo=False)", flush=True)
     results = []
-    for label, targets in (("stock", ()), ("lowerkit", ("onnx",))):
+    for label, targets in (("stock", ()), ("lowerkit", torchscript.TARGETS)):
         rival = harness.Rival(torchscript.prepare, (name, OPSET), targets)
         with tempfile.TemporaryDirectory() as folder:
             with harness.worker(rival) as run:
@@ -41,7 +41,7 @@ def main(name: str = "encoder") -> int:
                 flush=True,
             )
             if targets:
-                error = error_against_eager(name, Path(folder, "model.onnx"))
+                error = error_against_eager(models.load(name), Path(folder, "model.onnx"))
     stock, ours = results
     same, agrees = stock.digest == ours.digest, error < TOLERANCE
     print(f"Speed-up: {stock.seconds / ours.seconds:.1f}x")

@@ -27,7 +27,7 @@ Prepare = Callable[..., Callable[[Path], object]]
 class Result(NamedTuple):
     seconds: float
     peak_mb: float  # above what the process held just before; NaN where it cannot be measured
-    digest: str  # of the files that were written
+    digest: str  # of the files that were written, and of any bytes returned
     calls: int  # that lowerkit served
     fallbacks: int
 
@@ -73,8 +73,8 @@ def _memory_mb(field: str) -> float:
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
-def _digest(folder: Path) -> str:
-    digest = hashlib.sha256()
+def _digest(folder: Path, returned: object) -> str:
+    digest = hashlib.sha256(returned if isinstance(returned, bytes) else b"")
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
             digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
@@ -98,10 +98,12 @@ def measure(run: Callable[[Path], object], folder: Path) -> Result:
             held = _memory_mb("VmRSS")
     calls, fallbacks = _counts()
     start = time.perf_counter()
-    run(folder)
+    returned = run(folder)
     seconds = time.perf_counter() - start
     peak = _memory_mb("VmHWM") - held if held == held else held
-    return Result(seconds, peak, _digest(folder), _counts()[0] - calls, _counts()[1] - fallbacks)
+    return Result(
+        seconds, peak, _digest(folder, returned), _counts()[0] - calls, _counts()[1] - fallbacks
+    )
 
 
 def _serve(pipe: Connection, rival: Rival) -> None:
@@ -150,10 +152,11 @@ def run_in_turns(rivals: Mapping[str, Rival], rounds: int) -> dict[str, list[Res
 
 
 def against_stock(
-    target: str, prepare: Prepare, *arguments: Any, rounds: int
+    targets: str | tuple[str, ...], prepare: Prepare, *arguments: Any, rounds: int
 ) -> tuple[list[Result], list[Result]]:
-    """The same work without lowerkit, and with one of its targets."""
-    rivals = {"stock": Rival(prepare, arguments), "lowerkit": Rival(prepare, arguments, (target,))}
+    """The same work without lowerkit, and with one or more of its targets."""
+    targets = (targets,) if isinstance(targets, str) else targets
+    rivals = {"stock": Rival(prepare, arguments), "lowerkit": Rival(prepare, arguments, targets)}
     results = run_in_turns(rivals, rounds)
     return results["stock"], results["lowerkit"]
 

@@ -45,6 +45,13 @@ def tiny() -> Example:
     )
 
 
+def linear_stack(layers: int) -> Example:
+    """Layers of 67 MB each. An input of rank 3 makes the exporters fold a transpose into each."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(4096, 4096) for _ in range(layers)))
+    return model.eval(), (torch.randn(1, 2, 4096),)
+
+
 class FirstOutput(nn.Module):
     """Gives a hub model positional inputs and a single output."""
 

@@ -10,6 +10,8 @@ import torch
 
 from benchmarks import harness, models
 
+TARGETS = ("onnx",)
+
 # Each model with its opset, and the rounds to run.
 CASES = [
     (models.BERT, 13, 5),
@@ -30,7 +32,7 @@ def prepare(name: str, opset: int) -> Callable[[Path], object]:
 
 
 def row(name: str, opset: int, rounds: int, note: str = "") -> list[str]:
-    results = harness.against_stock("onnx", prepare, name, opset, rounds=rounds)
+    results = harness.against_stock(TARGETS, prepare, name, opset, rounds=rounds)
     return [f"{name} ({opset}){note}", *harness.comparison(*results)]
 
 

@@ -24,6 +24,7 @@ int lk_add_tensor_area(PyObject *module);
 int lk_add_dlpack_area(PyObject *module);
 int lk_add_stream_area(PyObject *module);
 int lk_add_onnx_area(PyObject *module);
+int lk_add_tosa_area(PyObject *module);
 
 /* Sets the exception for a failed status, unless a callback already has. Returns null. */
 PyObject *lk_raise(const lk_status *status);

@@ -47,13 +47,10 @@ static int import_numpy(PyObject *module) {
 }
 
 static PyModuleDef_Slot slots[] = {
-    {Py_mod_exec, (void *)import_numpy},
-    {Py_mod_exec, (void *)choose_tier},
-    {Py_mod_exec, (void *)lk_add_tensor_area},
-    {Py_mod_exec, (void *)lk_add_dlpack_area},
-    {Py_mod_exec, (void *)lk_add_stream_area},
-    {Py_mod_exec, (void *)lk_add_onnx_area},
-    {0, NULL},
+    {Py_mod_exec, (void *)import_numpy},       {Py_mod_exec, (void *)choose_tier},
+    {Py_mod_exec, (void *)lk_add_tensor_area}, {Py_mod_exec, (void *)lk_add_dlpack_area},
+    {Py_mod_exec, (void *)lk_add_stream_area}, {Py_mod_exec, (void *)lk_add_onnx_area},
+    {Py_mod_exec, (void *)lk_add_tosa_area},   {0, NULL},
 };
 
 static PyModuleDef definition = {

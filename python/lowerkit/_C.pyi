@@ -46,3 +46,8 @@ def onnx_splice(
 
     Returns the model without its raw data, and the (offset, fill index) of each hole.
     """
+
+def tosa_splice(
+    skeleton: bytes, marker: bytes, sizes: tuple[int, ...], /
+) -> tuple[bytes, list[tuple[int, int, int]]]:
+    """The skeleton with offsets that suit data of these sizes, and each stub's (start, end, index)."""

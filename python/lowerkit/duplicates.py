@@ -1,19 +1,51 @@
 """Finds the weights that may be equal, from a few values of each."""
 
-from collections.abc import Hashable
+import hashlib
+import operator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _SAMPLE_SIZE = 32
+_CHUNK_BYTES = 1 << 16
 
 
 def sample(array: NDArray[Any]) -> Hashable:
     """Equal for arrays of one shape and type whose values are equal, or whose bits are."""
     # An irrational step does not fall into the rhythm of any shape.
     spots = (np.arange(min(array.size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * array.size).astype(int)
-    values = array.flat[spots]
+    values = np.asarray(array.flat[spots])
     with np.errstate(invalid="ignore"):
         values[values == 0] = 0  # -0.0 equals 0.0
     return values.tobytes()
+
+
+def _chunks(array: NDArray[Any]) -> Iterator[bytes]:
+    """The array's bytes in C order, in pieces whose size depends on its shape alone."""
+    if array.nbytes <= _CHUNK_BYTES or array.ndim == 0:
+        yield array.tobytes()
+    elif (rows := _CHUNK_BYTES // (array.nbytes // len(array))) > 0:
+        yield from (array[start : start + rows].tobytes() for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _chunks(row)
+
+
+class Labels:
+    """Gives two arrays the same label just when their shapes, types and bits are the same."""
+
+    def __init__(self) -> None:
+        self._first_by_sample: dict[Hashable, NDArray[Any]] = {}
+
+    def of(self, array: NDArray[Any]) -> Hashable:
+        label = array.shape, array.dtype, sample(array)
+        first = self._first_by_sample.setdefault(label, array)
+        if first is array or all(map(operator.eq, _chunks(first), _chunks(array))):
+            return label
+        # Comparing with every array of this sample would take quadratic time.
+        digest = hashlib.sha256()
+        for chunk in _chunks(array):
+            digest.update(chunk)
+        return label, digest.digest()

@@ -39,7 +39,8 @@ def _as_array(tensor: object) -> NDArray[Any]:
     return torch_memory.as_array(tensor)
 
 
-def _permuted(tensor: Any, dim_order: Sequence[int] | None) -> NDArray[Any]:
+def permuted_view(tensor: Any, dim_order: Sequence[int] | None) -> NDArray[Any]:
+    """The values of `tensor.permute(dim_order)`, with whatever strides that gives."""
     array = _as_array(tensor)
     if dim_order is None:
         return array
@@ -101,7 +102,7 @@ def to_numpy(
         result = shortcut(tensor, dim_order)
         if result is not None:
             return result
-    array = _permuted(tensor, dim_order)
+    array = permuted_view(tensor, dim_order)
     threads = 1 if array.size < _ONE_THREAD_ITEMS else get_num_threads()
     source_type = array.dtype
     result_type = source_type if dtype is None else _result_type(dtype)
@@ -135,7 +136,7 @@ def pack(
     there is no bias. A value outside `low` to `high`, which default to all that a field can hold,
     raises a ValueError that gives its index in the result.
     """
-    array = _permuted(tensor, dim_order)
+    array = permuted_view(tensor, dim_order)
     bits, bias = operator.index(bits), operator.index(bias)
     if not 1 <= bits <= 64:
         raise ValueError(f"a field has 1 to 64 bits, not {bits}")

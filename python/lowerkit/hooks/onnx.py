@@ -1,6 +1,5 @@
 """The `onnx` target: both of torch's ONNX exporters."""
 
-import contextlib
 import contextvars
 import dataclasses
 import inspect
@@ -8,18 +7,23 @@ import io
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from lowerkit.errors import ModelTooLargeError
-from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
+from lowerkit.hooks.seams import (
+    Patch,
+    SeamError,
+    Stock,
+    require_little_endian,
+    require_mentions,
+    require_parameters,
+    setting,
+)
 from lowerkit.onnx import torchscript
 from lowerkit.onnx.skeleton import Stubs
-
-Stock = Callable[..., Any]
 
 
 @dataclasses.dataclass
@@ -44,20 +48,6 @@ _DEDUPLICATE = "_jit_pass_onnx_deduplicate_initializers"
 _MODEL_READERS = ("_add_onnxscript_fn", "_export_file")
 
 
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
-def _require_little_endian() -> None:
-    if sys.byteorder != "little":
-        raise SeamError("ONNX is little-endian, and this machine is not")
-
-
 def _infer_shapes(stock: Stock, graph: Any, params: Any, *args: Any) -> Any:
     if _stubs.get() is not None:
         params = torchscript.params_for_shape_inference(graph, params)
@@ -79,7 +69,7 @@ def _why_stock_must_export(host: ModuleType, destination: object) -> str | None:
 
 
 def install_torchscript(host: ModuleType, patch: Patch) -> None:
-    _require_little_endian()
+    require_little_endian()
     require_parameters(host._export, "model", "args", "f")
     require_mentions(host._export, ["_export_onnx", _DEDUPLICATE, *_MODEL_READERS])
     require_mentions(host._model_to_graph, [_INFER_SHAPES])
@@ -100,7 +90,7 @@ def install_torchscript(host: ModuleType, patch: Patch) -> None:
         # Stock never sees the destination, so whatever happens it cannot leave stubs there.
         stubs, skeleton = Stubs(), io.BytesIO()
         destination = os.fsdecode(f) if isinstance(f, str | os.PathLike) else f
-        with _setting(_stubs, stubs):
+        with setting(_stubs, stubs):
             outputs = stock(model, args, skeleton, *options, **named)
         stubs.write(skeleton.getvalue(), destination)
         if not isinstance(destination, str) and hasattr(destination, "flush"):
@@ -115,7 +105,7 @@ def install_torchscript(host: ModuleType, patch: Patch) -> None:
 
 
 def install_save(host: ModuleType, patch: Patch) -> None:
-    _require_little_endian()
+    require_little_endian()
     require_parameters(host.ONNXProgram.save, "self", "destination")
     require_mentions(
         host.ONNXProgram.save,
@@ -157,7 +147,7 @@ def install_save(host: ModuleType, patch: Patch) -> None:
 
 
 def install_export(host: ModuleType, patch: Patch) -> None:
-    _require_little_endian()
+    require_little_endian()
     require_parameters(host.export_compat, "model", "args", "f")
     # Where stock makes a case of a BytesIO, it does not go through ONNXProgram.save.
     writes_to_memory = "BytesIO" in inspect.unwrap(host.export_compat).__code__.co_names
@@ -166,7 +156,7 @@ def install_export(host: ModuleType, patch: Patch) -> None:
         from lowerkit.onnx import program
 
         is_ours = writes_to_memory and isinstance(f, io.BytesIO)
-        with _setting(_export, _Export()):
+        with setting(_export, _Export()):
             exported = stock(model, args, None if is_ours else f, **options)
         if is_ours:
             advice = "torch has deprecated exporting to a BytesIO; give a file path"
@@ -232,7 +222,7 @@ def install_lowerings(host: ModuleType, patch: Patch) -> None:
         raise SeamError("TracedOnnxFunction.function_ir is not a property")
 
     def fill_table(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        with _setting(_fills_table, True):
+        with setting(_fills_table, True):
             return stock(*args, **kwargs)
 
     def function_ir(function: Any) -> Any:

@@ -1,11 +1,17 @@
 """What every hook is made of: checks on a host, changes that can be undone, and counts."""
 
 import collections
+import contextlib
+import contextvars
 import functools
 import inspect
+import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
+
+Stock = Callable[..., Any]
 
 
 class SeamError(Exception):
@@ -43,6 +49,33 @@ def require_mentions(function: Callable[..., Any], names: Iterable[str]) -> None
         raise SeamError(f"{function.__qualname__} no longer uses {', '.join(sorted(missing))}")
 
 
+def require_little_endian() -> None:
+    if sys.byteorder != "little":
+        raise SeamError("the file format is little-endian, and this machine is not")
+
+
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[Any], value: object) -> Iterator[None]:
+    """State that lasts for one call, and that other threads do not see."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _swap_in_modules(pairs: Iterable[tuple[object, object]]) -> None:
+    """Every module's global that is the first of a pair becomes the second."""
+    successors = {id(old): new for old, new in pairs}
+    for module in list(sys.modules.values()):
+        if issubclass(type(module), ModuleType):
+            # Not vars(), which would make a lazy module load.
+            names = object.__getattribute__(module, "__dict__")
+            for name, value in list(names.items()):
+                if id(value) in successors:
+                    names[name] = successors[id(value)]
+
+
 class Patch:
     """Changes to a host. An installer only plans them, so a refusal leaves the host untouched."""
 
@@ -64,17 +97,32 @@ class Patch:
 
         self.change(lambda: setattr(owner, name, ours), undo)
 
-    def wrap(self, owner: Any, name: str, serve: Callable[..., Any]) -> None:
-        """Calls of `owner.name(...)` become `serve(stock, ...)`."""
-        is_class_method = isinstance(inspect.getattr_static(owner, name), classmethod)
-        stock = getattr(owner, name).__func__ if is_class_method else getattr(owner, name)
-
+    def _wrapper(self, stock: Stock, serve: Callable[..., Any]) -> Stock:
         @functools.wraps(stock)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             # A reference to the wrapper can outlive the patch.
             return serve(stock, *args, **kwargs) if self.is_applied else stock(*args, **kwargs)
 
-        self.replace(owner, name, classmethod(wrapper) if is_class_method else wrapper)
+        return wrapper
+
+    def wrap(self, owner: Any, name: str, serve: Callable[..., Any]) -> None:
+        """Calls of `owner.name(...)` become `serve(stock, ...)`."""
+        if isinstance(inspect.getattr_static(owner, name), classmethod):
+            ours: Any = classmethod(self._wrapper(getattr(owner, name).__func__, serve))
+        else:
+            ours = self._wrapper(getattr(owner, name), serve)
+        self.replace(owner, name, ours)
+
+    def wrap_everywhere(
+        self, host: ModuleType, names: Iterable[str], serve: Callable[..., Any]
+    ) -> None:
+        """As `wrap`, and also in each module that has imported these functions by name."""
+        stock = [getattr(host, name) for name in names]
+        ours = [self._wrapper(function, serve) for function in stock]
+        self.change(
+            lambda: _swap_in_modules(zip(stock, ours, strict=True)),
+            lambda: _swap_in_modules(zip(ours, stock, strict=True)),
+        )
 
     def apply(self) -> None:
         self.is_applied = True

@@ -1,0 +1,1 @@
+"""ExecuTorch's Arm backend: constants on their way into a TOSA flatbuffer."""

@@ -1,0 +1,193 @@
+"""Adds a graph's nodes to a TOSA serializer, with the API of ExecuTorch's Arm `process_node`."""
+
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import tosa_serializer as ts
+from executorch.backends.arm import process_node as _stock
+from executorch.backends.arm.tosa.dialect.shape import is_shape_op_node
+from executorch.backends.arm.tosa.mapping import TosaArg, TosaSpecialDtype
+from numpy.typing import NDArray
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind
+from torch.fx import GraphModule, Node
+
+from lowerkit import stream
+from lowerkit.arm import encoding, serializer, signature
+from lowerkit.errors import UnreadableTensorError
+from lowerkit.tensor import permuted_view, to_numpy
+
+# executorch 1.2 permutes shapes and data here. Later releases have done so in their passes.
+_APPLIES_DIM_ORDER = hasattr(_stock, "_tensor_to_numpy_with_dim_order")
+
+_CONSTANT_KINDS = {
+    InputKind.PARAMETER: "parameter",
+    InputKind.BUFFER: "buffer",
+    InputKind.CONSTANT_TENSOR: "lifted tensor constant",
+}
+
+
+def _tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    return to_numpy(tensor)
+
+
+def _tensor_to_numpy_with_dim_order(
+    tensor: torch.Tensor, dim_order: tuple[int, ...]
+) -> NDArray[Any]:
+    return to_numpy(tensor, dim_order)
+
+
+def _argument(value: Any, tosa_spec: Any, *, is_stored: bool) -> Any:
+    """A TosaArg, also for the types that TOSA has and that TosaArg refuses or miscounts."""
+    fake = value.meta.get("val") if isinstance(value, Node) else None
+    dtype = getattr(fake, "dtype", None)
+    if dtype is torch.float4_e2m1fn_x2:
+        argument = TosaArg(value, tosa_spec)
+        argument.shape = (*argument.shape[:-1], 2 * (argument.shape or (1,))[-1])
+        return argument
+    if dtype is not torch.int64:
+        return TosaArg(value, tosa_spec)
+    is_tagged = value.meta.get(TosaSpecialDtype.meta_key()) is not None
+    # TOSA 1.1 can store an int64, but ExecuTorch lowers no operator on one.
+    if not is_tagged and not (is_stored and tosa_spec.version.release >= (1, 1)):
+        return TosaArg(value, tosa_spec)
+    value.meta["val"] = value.meta["val"].to(torch.int32)
+    try:
+        argument = TosaArg(value, tosa_spec)
+    finally:
+        value.meta["val"] = fake
+    if not is_tagged:
+        argument.dtype = ts.DType.INT64
+    return argument
+
+
+def _arguments(node: Node, role: str, values: Sequence[Any], tosa_spec: Any) -> list[Any]:
+    is_stored = role in _CONSTANT_KINDS.values()
+    try:
+        return [_argument(value, tosa_spec, is_stored=is_stored) for value in values]
+    except ValueError as error:
+        raise ValueError(f"cannot lower the {role} {node.name!r} to TOSA: {error}") from error
+
+
+def _dim_order(argument: Any) -> Sequence[int] | None:
+    return argument.dim_order if _APPLIES_DIM_ORDER else None
+
+
+def _stored_shape(argument: Any) -> list[int]:
+    sizes = [-1 if isinstance(size, torch.SymInt) else size for size in argument.shape]
+    order = _dim_order(argument)
+    return sizes if order is None else [sizes[axis] for axis in order]
+
+
+def process_call_function(
+    node: Node, tosa_graph: Any, node_visitors: Mapping[str, Any], tosa_spec: Any
+) -> None:
+    *inputs, output = _arguments(node, "operator", [*node.args, node], tosa_spec)
+    if not (output.multiple_output_names or is_shape_op_node(node)):
+        block = tosa_graph.currRegion.currBasicBlock
+        block.addTensor(output.name, _stored_shape(output), output.dtype)
+    if node.target is not operator.getitem:
+        visitor = node_visitors.get(node.target.__name__)
+        if visitor is None:
+            raise RuntimeError(
+                f"Unknown operator {node.target}: {tosa_spec} has no lowering for it"
+            )
+        visitor.define_node(node, tosa_graph, inputs, output)
+
+
+def process_inputs(node: Node, tosa_graph: Any, tosa_spec: Any) -> None:
+    [argument] = _arguments(node, "input", [node], tosa_spec)
+    tensor = ts.TosaSerializerTensor(argument.name, _stored_shape(argument), argument.dtype)
+    tosa_graph.addInputTensor(tensor)
+
+
+def _version(tensor: Any) -> int | None:
+    is_counted = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
+    return tensor._version if is_counted else None
+
+
+def _process_constant(
+    kind: InputKind, node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
+) -> None:
+    role = _CONSTANT_KINDS[kind]
+    [argument] = _arguments(node, role, [node], tosa_spec)
+    spec = signature.input_spec(edge_program, node.name)
+    tensor = signature.value_of(edge_program, spec) if spec and spec.kind == kind else None
+    if not isinstance(tensor, torch.Tensor | np.ndarray):
+        # Stock checks a lifted constant by assertion.
+        error_type = AssertionError if kind == InputKind.CONSTANT_TENSOR else TypeError
+        raise error_type(f"the {role} {node.name!r} is a {type(tensor).__name__}, not a tensor")
+    if tensor.dtype is torch.float4_e2m1fn_x2:
+        tensor = tensor.detach().view(torch.uint8)
+    try:
+        values = permuted_view(tensor, _dim_order(argument))
+    except UnreadableTensorError as error:
+        raise UnreadableTensorError(f"constant {argument.name!r}: {error}") from None
+    type_name = ts.DTypeNames[argument.dtype]
+    shape, data = encoding.encode(argument.name, values, type_name, _stored_shape(argument))
+    version = _version(tensor)
+
+    def fetch() -> Iterator[stream.Segment]:
+        if _version(tensor) != version:
+            raise RuntimeError(f"constant {argument.name!r} was changed before serialize()")
+        yield data
+
+    payload = stream.Payload(argument.name, stream.size_of([data]), fetch)
+    serializer.add_constant(tosa_graph, shape, argument.dtype, payload)
+
+
+def process_inputs_to_parameters(
+    node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
+) -> None:
+    _process_constant(InputKind.PARAMETER, node, tosa_graph, edge_program, tosa_spec)
+
+
+def process_inputs_to_buffers(
+    node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
+) -> None:
+    _process_constant(InputKind.BUFFER, node, tosa_graph, edge_program, tosa_spec)
+
+
+def process_inputs_to_lifted_tensor_constants(
+    node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
+) -> None:
+    _process_constant(InputKind.CONSTANT_TENSOR, node, tosa_graph, edge_program, tosa_spec)
+
+
+def _is_submodule_input(node: Node, containing_graph_module: GraphModule) -> bool:
+    return node.op == "placeholder" and bool(node.meta.get("is_input"))
+
+
+def process_placeholder(
+    node: Node,
+    tosa_graph: Any,
+    edge_program: ExportedProgram,
+    containing_graph_module: GraphModule | None,
+    tosa_spec: Any,
+) -> None:
+    if node.name != node.target:
+        raise ValueError(f"placeholder {node.name!r} does not match its target {node.target!r}")
+    if node.args:
+        raise ValueError(f"placeholder {node.name!r} must not have default values")
+    if containing_graph_module and _is_submodule_input(node, containing_graph_module):
+        process_inputs(node, tosa_graph, tosa_spec)
+        return
+    spec = signature.input_spec(edge_program, node.name)
+    kind = None if spec is None or isinstance(spec.arg, ConstantArgument) else spec.kind
+    if kind == InputKind.USER_INPUT:
+        process_inputs(node, tosa_graph, tosa_spec)
+    elif kind in _CONSTANT_KINDS:
+        _process_constant(kind, node, tosa_graph, edge_program, tosa_spec)
+    elif kind == InputKind.CUSTOM_OBJ:
+        raise NotImplementedError(f"placeholder {node.name!r} is a lifted custom object")
+    else:
+        raise RuntimeError(f"placeholder {node.name!r} is of unknown type: no input or constant")
+
+
+def process_output(node: Node, tosa_graph: Any, tosa_spec: Any) -> None:
+    tensors = tosa_graph.currRegion.currBasicBlock.tensors
+    for argument in _arguments(node, "output", node.args[0], tosa_spec):
+        tosa_graph.addOutputTensor(tensors[argument.name])

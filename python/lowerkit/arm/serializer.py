@@ -1,0 +1,151 @@
+"""A TosaSerializer that holds stubs for large constants, and splices them in when it serializes."""
+
+import os
+import struct
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tosa_serializer
+
+from lowerkit import _C, stream
+
+_Stock: Any = tosa_serializer.TosaSerializer
+
+LARGEST_FLATBUFFER = 2**31 - 1
+# A stub costs more than a copy of this many bytes does.
+SMALL_CONSTANT = 1024
+_ALIGNMENT = 64
+_OPTIONS = [
+    "pathPrefix",
+    "constMode",
+    "targetMajor",
+    "targetMinor",
+    "targetPatch",
+    "targetDraft",
+    "fb_size_cap",
+]
+
+
+class _Deferred(NamedTuple):
+    # Not the tensor object: it owns the serializer, in a cycle that the collector cannot see.
+    region: int
+    block: int
+    data: stream.Payload
+
+
+def _fill(tensor: Any, data: stream.Part) -> None:
+    # The serializer converts what it is given to the tensor's type, and copies only bytes as they are.
+    content, dtype = np.frombuffer(stream.join([data]), np.int8), tensor.dtype
+    tensor.setDtype(tosa_serializer.DType.INT8)
+    tensor.data = content
+    tensor.setDtype(dtype)
+
+
+def _stub_size(size: int) -> int:
+    return _ALIGNMENT + size % _ALIGNMENT
+
+
+def _after_filling(name: str) -> Callable[..., Any]:
+    def method(self: "TosaSerializer", *args: Any, **kwargs: Any) -> Any:
+        self.fill_constants()
+        return getattr(_Stock, name)(self, *args, **kwargs)
+
+    return method
+
+
+class TosaSerializer(_Stock):  # type: ignore[misc]
+    """Large constants stay in their tensors until `serialize()`, which copies each of them once."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
+        self._is_experimental = False
+        self._marker = os.urandom(16)
+        self._deferred: list[_Deferred] = []
+
+    def setExperimentalDevVersion(self) -> None:
+        super().setExperimentalDevVersion()
+        self._is_experimental = True
+
+    def defer(self, tensor: Any, data: stream.Payload) -> None:
+        """`tensor` must be in the current block, under the payload's name."""
+        stub = self._marker + struct.pack("<Q", len(self._deferred))
+        _fill(tensor, stub.ljust(_stub_size(data.size), b"\0"))
+        region = self.currRegion
+        place = self.regions.index(region), region.basicBlocks.index(region.currBasicBlock)
+        self._deferred.append(_Deferred(*place, data))
+
+    def fill_constants(self) -> None:
+        """Copy the constants into the serializer, as stock does, so that `tensor.data` is real."""
+        while self._deferred:
+            region, block, data = self._deferred[-1]
+            _fill(self.regions[region].basicBlocks[block].tensors[data.name], data)
+            self._deferred.pop()
+
+    def _with_data_outside(self, skeleton: bytes) -> bytes:
+        """The cap is fixed when a serializer is made, so this takes a second one."""
+        twin = _Stock(**self._options | {"fb_size_cap": 0})
+        if self._is_experimental:
+            twin.setExperimentalDevVersion()
+        with tempfile.TemporaryDirectory(prefix="lowerkit-") as folder:
+            path = os.path.join(folder, "skeleton.tosa")
+            with open(path, "wb") as file:
+                file.write(skeleton)
+            if not twin.loadTosaFlatbuffer(path):
+                raise ValueError("the serializer cannot read its own flatbuffer")
+        return bytes(twin.serialize())
+
+    def _spliced(self) -> list[stream.Part]:
+        skeleton = super().serialize()
+        sizes = tuple(deferred.data.size for deferred in self._deferred)
+        size = len(skeleton) + sum(size - _stub_size(size) for size in sizes)
+        if size > min(self._options.get("fb_size_cap", size), LARGEST_FLATBUFFER):
+            skeleton = self._with_data_outside(skeleton)
+        moved, places = _C.tosa_splice(skeleton, self._marker, sizes)
+        parts: list[stream.Part] = []
+        view, position = memoryview(moved), 0
+        for start, end, index in sorted(places):
+            parts += view[position:start], self._deferred[index].data
+            position = end
+        return [*parts, view[position:]]
+
+    def serialize(self) -> bytes:
+        if self._deferred:
+            try:
+                parts = self._spliced()
+            except ValueError as error:
+                self.fall_back(str(error))
+            else:
+                return stream.join(parts)
+        return bytes(super().serialize())
+
+    def fall_back(self, reason: str) -> None:
+        """Called when the skeleton holds something that the splice does not know."""
+        self.fill_constants()
+
+    saveFileTosaFlatbuffer = _after_filling("saveFileTosaFlatbuffer")
+    saveFileJson = _after_filling("saveFileJson")
+    writeJson = _after_filling("writeJson")
+
+
+def add_constant(graph: Any, shape: Sequence[int], dtype: Any, data: stream.Payload) -> None:
+    """`graph` may be a plain TosaSerializer, which gets the bytes at once."""
+    is_repeated = data.name in graph.currRegion.currBasicBlock.tensors
+    tensor = graph.addConst(shape, dtype, None, name=data.name)
+    if is_repeated:  # the serializer keeps the first, and warns
+        return
+    if isinstance(graph, TosaSerializer) and data.size > SMALL_CONSTANT:
+        graph.defer(tensor, data)
+    else:
+        _fill(tensor, data)
+
+
+def takes_bytes() -> bool:
+    """Whether `add_constant` gives what the installed serializer's own conversion gives."""
+    values = np.arange(3, dtype=np.float32)
+    ours, stock, dtype = _Stock(""), _Stock(""), tosa_serializer.DType.FP32
+    add_constant(ours, [3], dtype, stream.Payload("probe", values.nbytes, lambda: [values]))
+    stock.addConst([3], dtype, values, name="probe")
+    return bool(ours.serialize() == stock.serialize())
