@@ -69,26 +69,32 @@ static bool view_of(const dl_tensor *tensor, PyObject *order, size_t item_size, 
 }
 
 static PyObject *permute_small(PyObject *module, PyObject *const *args, Py_ssize_t arg_count) {
-    if (arg_count != 5 || !PyArray_DescrCheck(args[2])) {
-        PyErr_SetString(PyExc_TypeError,
-                        "permute_small takes a capsule, an order, a dtype, a size and a storage");
+    if (arg_count != 6 || !PyArray_DescrCheck(args[2])) {
+        PyErr_SetString(
+            PyExc_TypeError,
+            "permute_small takes a capsule, an order, a dtype, a storage, its size and an offset");
         return NULL;
     }
     const dl_tensor *tensor = PyCapsule_GetPointer(args[0], "dltensor");
-    const Py_ssize_t readable = tensor ? PyLong_AsSsize_t(args[3]) : -1;
-    if (!tensor || (readable == -1 && PyErr_Occurred())) {
+    const size_t held = tensor ? PyLong_AsSize_t(args[4]) : 0;
+    const size_t offset = PyErr_Occurred() ? 0 : PyLong_AsSize_t(args[5]);
+    if (!tensor || PyErr_Occurred()) {
         return NULL;
     }
     PyArray_Descr *type = (PyArray_Descr *)args[2];
     const size_t item_size = (size_t)PyDataType_ELSIZE(type);
     npy_intp shape[MOST_AXES];
     lk_view view;
+    size_t skipped;
+    /* A storage with no memory has the address zero, to which torch still adds the offset. */
     if (item_size > 16 || PyDataType_REFCHK(type) ||
-        !view_of(tensor, args[1], item_size, shape, &view) || view.end - view.data > readable) {
+        !lk_checked_multiply(offset, item_size, &skipped) || skipped > held ||
+        !view_of(tensor, args[1], item_size, shape, &view) || (uintptr_t)view.data == skipped ||
+        (size_t)(view.end - view.data) > held - skipped) {
         return Py_NewRef(Py_None);
     }
     if (lk_view_is_contiguous(&view)) {
-        return lk_array_over(type, tensor->rank, shape, (char *)view.data, Py_NewRef(args[4]));
+        return lk_array_over(type, tensor->rank, shape, (char *)view.data, Py_NewRef(args[3]));
     }
     if (lk_view_bytes(&view) >= LARGEST_BYTES) {
         return Py_NewRef(Py_None);

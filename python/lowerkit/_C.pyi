@@ -18,7 +18,13 @@ def copy(
     """Copy into C order: into a contiguous array, or into a new one of the given type."""
 
 def permute_small(
-    capsule: object, order: object, dtype: np.dtype[Any], readable_bytes: int, storage: object, /
+    capsule: object,
+    order: object,
+    dtype: np.dtype[Any],
+    storage: object,
+    storage_bytes: int,
+    storage_offset: int,
+    /,
 ) -> NDArray[Any] | None:
     """A view or a small copy of a DLPack tensor, or None. A view has `storage` for its base."""
 
@@ -50,4 +56,4 @@ def onnx_splice(
 def tosa_splice(
     skeleton: bytes, marker: bytes, sizes: tuple[int, ...], /
 ) -> tuple[bytes, list[tuple[int, int, int]]]:
-    """The skeleton with offsets that suit data of these sizes, and each stub's (start, end, index)."""
+    """The skeleton with offsets that suit these sizes, and each stub's (start, end, index)."""

@@ -1,5 +1,6 @@
 """Shows a torch tensor's memory as an ndarray, after making sure that it has any."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -51,6 +52,9 @@ def _why_class_is_unreadable(tensor: torch.Tensor) -> str | None:
     if "DTensor" in names:
         # Gathering is a collective call, and would hang a script that saves on one rank only.
         return "it is a DTensor; gather it on every rank with full_tensor() first"
+    with contextlib.suppress(RuntimeError):  # a wrapper's storage has no address
+        if tensor.untyped_storage().data_ptr():
+            return None
     return f"it is a {type(tensor).__name__}, a tensor subclass that keeps its data elsewhere"
 
 
@@ -126,6 +130,13 @@ def as_array(tensor: torch.Tensor, *, pin: bool = True) -> NDArray[Any]:
     A quantized tensor gives its stored integers. With `pin`, torch will never again resize the
     storage, so the array stays valid. An export must leave the model as it was, and does without.
     """
+    # While a model is traced, sizes are tensors and every view is recorded.
+    if (trace := torch._C._get_tracing_state()) is not None:
+        torch._C._set_tracing_state(None)
+        try:
+            return as_array(tensor, pin=pin)
+        finally:
+            torch._C._set_tracing_state(trace)
     if reason := why_unreadable(tensor):
         raise UnreadableTensorError(f"cannot read the tensor: {reason}")
     _check_limits(tensor)
@@ -150,16 +161,22 @@ def try_permute(tensor: torch.Tensor, dim_order: Any) -> NDArray[Any] | None:
         if tensor.is_neg() or (numpy_type.kind == "c" and tensor.is_conj()):
             return None
         storage = tensor.untyped_storage()
-        readable = storage.nbytes() - tensor.storage_offset() * numpy_type.itemsize
-        result = _C.permute_small(_to_dlpack(tensor), dim_order, numpy_type, readable, storage)
-        if getattr(result, "base", None) is storage and storage.resizable():
+        result: Any = _C.permute_small(
+            _to_dlpack(tensor),
+            dim_order,
+            numpy_type,
+            storage,
+            storage.nbytes(),
+            tensor.storage_offset(),
+        )
+        if result is not None and result.base is storage and storage.resizable():
             # Only numpy() can pin a storage.
             if carrier is not None or _active_dispatch_modes():
                 return None
             tensor.numpy(force=True)
     except (KeyError, BufferError, RuntimeError):
         return None
-    return result
+    return result  # type: ignore[no-any-return]
 
 
 def is_viewable(tensor: torch.Tensor) -> bool:

@@ -285,3 +285,22 @@ def test_the_binding_checks_its_own_arguments():
 
 def test_public_names():
     assert all(hasattr(lowerkit, name) for name in lowerkit.__all__)
+
+
+def test_an_offset_into_a_storage_with_no_memory():
+    lowerkit.to_numpy(torch.ones(1))  # the first call sets up the shortcut for small tensors
+    assert lowerkit.to_numpy(torch._efficientzerotensor(6)[2:]).tolist() == [0] * 4
+    with pytest.raises(lowerkit.UnreadableTensorError, match=r"torch\.func"):
+        torch.func.functionalize(lambda x: lowerkit.to_numpy(x[2:]))(torch.ones(6))
+
+
+def test_a_tensor_that_is_being_traced():
+    seen = []
+
+    def forward(x):
+        seen.append(lowerkit.to_numpy(x, (1, 0), dtype=np.float16).tolist())
+        return x + 1
+
+    traced = torch.jit.trace(forward, torch.tensor([[1.0, 2.0]]), check_trace=False)
+    assert seen == [[[1], [2]]]
+    assert traced(torch.zeros(1, 2)).tolist() == [[1, 1]]

@@ -1,6 +1,8 @@
 """The default exporter's programs are saved with stock's bytes."""
 
+import concurrent.futures
 import io
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -236,3 +238,21 @@ def test_weights_without_data_are_refused_by_name(tmp_path):
         assert listing(tmp_path) == {}
     program.save(tmp_path / "model.onnx", include_initializers=False)
     assert not onnx.load(tmp_path / "model.onnx").graph.initializer
+
+
+def test_threads_may_save_and_read_one_program():
+    program = program_of(*(ir.Tensor(np.full(99, n, np.float32)) for n in range(200)))
+
+    def content(turn):
+        if turn % 3 == 0:
+            return program.model_proto.SerializeToString()
+        program.save(file := io.BytesIO())
+        return file.getvalue()
+
+    expected, interval = content(1), sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)
+    try:
+        with served_by("onnx"), concurrent.futures.ThreadPoolExecutor(3) as pool:
+            assert set(pool.map(content, range(24))) == {expected}
+    finally:
+        sys.setswitchinterval(interval)

@@ -76,6 +76,29 @@ def transformer():
     return nn.Sequential(layer).eval(), (torch.randn(5, 2, 48),)
 
 
+class Merging(nn.Linear):
+    """Merges an update into its weight for evaluation only, as a LoRA layer does."""
+
+    def train(self, mode=True):
+        self.weight.data += int(self.training) - int(mode)
+        return super().train(mode)
+
+
+class Logged(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        with torch._C._DisableTorchDispatch():
+            return function(*args, **kwargs or {})
+
+
+def subclassed():
+    model, inputs = of_weights(lambda m, x: x @ m.w)
+    model.register_buffer("w", torch.Tensor._make_subclass(Logged, square()))
+    return model, inputs
+
+
 def reaches_a_shape(function):
     return of_weights(function, w=torch.full((48, 48), 3.0))
 
@@ -97,6 +120,9 @@ MODELS = {
     "frozen": lambda: (torch.jit.freeze(torch.jit.script(Branches().eval())), (square(),)),
     "traced": lambda: (torch.jit.trace(*layers()), layers()[1]),
     "quantized": quantized,
+    "changed by its mode": lambda: (Merging(48, 48), (square(),)),
+    "tensor subclass": subclassed,
+    "squeezed": lambda: of_weights(lambda m, x: x @ m.w.squeeze() + m.w.squeeze()[0], w=square(1)),
     "strided": lambda: of_weights(
         lambda m, x: x @ m.a @ m.b, a=square(3)[..., 1], b=torch.randn(48).expand(48, 48)
     ),
@@ -158,7 +184,8 @@ def test_models(name, options, stubbed):
         {"opset_version": 8},
         {"training": torch.onnx.TrainingMode.TRAINING, "do_constant_folding": False},
         {"training": torch.onnx.TrainingMode.PRESERVE},
-        {"export_modules_as_functions": True, "opset_version": 15},
+        # With several classes, stock orders the functions by their addresses.
+        {"export_modules_as_functions": {nn.Linear}, "opset_version": 15},
         {"operator_export_type": torch.onnx.OperatorExportTypes.ONNX_ATEN_FALLBACK},
         {"input_names": ["größe"], "output_names": ["a b"]},
     ],

@@ -1,4 +1,4 @@
-"""A constant's values as the bytes of a TOSA type. A value that the type cannot hold is an error."""
+"""A constant's values as the bytes of a TOSA type. A value that it cannot hold is an error."""
 
 import math
 from collections.abc import Sequence
@@ -108,7 +108,7 @@ def _as_floats(constant: _Constant) -> stream.Segment:
 def encode(
     name: str, values: NDArray[Any], kind: str, declared: Sequence[int]
 ) -> tuple[list[int], stream.Segment]:
-    """The shape and the bytes to store. `declared` is the graph's shape, with -1 where it varies."""
+    """The shape and bytes to store. `declared` is the graph's shape, with -1 where it varies."""
     shape = list(values.shape)
     holds_pairs = kind == "FP4E2M1" and values.dtype == np.uint8
     if holds_pairs:

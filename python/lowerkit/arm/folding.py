@@ -28,7 +28,7 @@ def _reshape(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return _contiguous(tensor).view(shape)
 
 
-_FOLDS = {
+_FOLDS: dict[Any, Callable[..., torch.Tensor]] = {
     _aten.permute_copy.default: _permute,
     _aten.view_copy.default: _reshape,
     torch.Tensor.contiguous: lambda tensor: (

@@ -120,7 +120,7 @@ def _process_constant(
         # Stock checks a lifted constant by assertion.
         error_type = AssertionError if kind == InputKind.CONSTANT_TENSOR else TypeError
         raise error_type(f"the {role} {node.name!r} is a {type(tensor).__name__}, not a tensor")
-    if tensor.dtype is torch.float4_e2m1fn_x2:
+    if not isinstance(tensor, np.ndarray) and tensor.dtype is torch.float4_e2m1fn_x2:
         tensor = tensor.detach().view(torch.uint8)
     try:
         values = permuted_view(tensor, _dim_order(argument))

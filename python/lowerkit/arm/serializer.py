@@ -36,7 +36,7 @@ class _Deferred(NamedTuple):
 
 
 def _fill(tensor: Any, data: stream.Part) -> None:
-    # The serializer converts what it is given to the tensor's type, and copies only bytes as they are.
+    # The serializer converts data to the tensor's type. Only an INT8 is a plain copy.
     content, dtype = np.frombuffer(stream.join([data]), np.int8), tensor.dtype
     tensor.setDtype(tosa_serializer.DType.INT8)
     tensor.data = content

@@ -88,13 +88,12 @@ def install_torchscript(host: ModuleType, patch: Patch) -> None:
             patch.tally.count_fallback(reason)
             return stock(model, args, f, *options, **named)
         # Stock never sees the destination, so whatever happens it cannot leave stubs there.
-        stubs, skeleton = Stubs(), io.BytesIO()
-        destination = os.fsdecode(f) if isinstance(f, str | os.PathLike) else f
+        stubs = Stubs()
+        filler = torchscript.Filler(
+            stubs, os.fsdecode(f) if isinstance(f, str | os.PathLike) else f
+        )
         with setting(_stubs, stubs):
-            outputs = stock(model, args, skeleton, *options, **named)
-        stubs.write(skeleton.getvalue(), destination)
-        if not isinstance(destination, str) and hasattr(destination, "flush"):
-            destination.flush()
+            outputs = stock(model, args, filler, *options, **named)
         patch.tally.count_call()
         return outputs
 
@@ -116,11 +115,12 @@ def install_save(host: ModuleType, patch: Patch) -> None:
         # `import torch.onnx` brings us here, and must not need onnx.
         from lowerkit.onnx import program
 
-        if reason := program.why_stock_must_save(self.model, destination):
+        with_weights = options.get("include_initializers", True)
+        contents = program.Contents(self.model, with_main_weights=with_weights)
+        if reason := program.why_stock_must_save(contents, destination):
             patch.tally.count_fallback(reason)
             stock(self, destination, **options)
             return
-        with_weights = options.get("include_initializers", True)
         size = host._count_initializer_size(self.model.graph) if with_weights else 0
         is_large = size > host._LARGE_MODEL_THRESHOLD
         has_data_file = is_large or options.get("external_data")
@@ -136,10 +136,7 @@ def install_save(host: ModuleType, patch: Patch) -> None:
                 "a file-like object has no data file: give a path, or external_data=False"
             )
         (program.save_with_data_file if has_data_file else program.save_embedded)(
-            self.model,
-            lambda outline: stock(self, outline, **options),
-            destination,
-            with_main_graph=with_weights,
+            contents, lambda outline: stock(self, outline, **options), destination
         )
         patch.tally.count_call()
 
@@ -162,10 +159,9 @@ def install_export(host: ModuleType, patch: Patch) -> None:
             advice = "torch has deprecated exporting to a BytesIO; give a file path"
             warnings.warn(advice, DeprecationWarning, stacklevel=3)
             program.save_embedded(
-                exported.model,
+                program.Contents(exported.model),
                 lambda outline: outline.write(exported.model_proto.SerializeToString()),
                 f,
-                with_main_graph=True,
             )
         if is_ours or f is None:  # otherwise the save has counted
             patch.tally.count_call()

@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
@@ -18,56 +19,93 @@ from lowerkit.onnx.ir_payloads import payload_of
 # fields.
 _SMALL_PROTO_BYTES = 1024
 
+# The attributes that hold graphs or tensors, and whether they hold a list.
+_HOLDERS = {
+    ir.AttributeType.GRAPH: False,
+    ir.AttributeType.GRAPHS: True,
+    ir.AttributeType.TENSOR: False,
+    ir.AttributeType.TENSORS: True,
+}
+
+# Held while a model has stubs in it, and while its real tensors are looked at.
+_stubs_lock = threading.RLock()
+
 
 class _Stub(ir.Tensor):  # type: ignore[misc]
-    """Has a weight's type and shape. Asked for its bytes, it notes where they belong."""
+    """Has a weight's type and shape. Asked for its bytes, it notes where they belong.
+
+    To any other thread that reads the model meanwhile, it is the weight.
+    """
 
     def __init__(self, value: Any, stubs: skeleton.Stubs) -> None:
         self.value, self.tensor = value, value.const_value
         self.payload = payload_of(value.name, self.tensor)
         self.offset: int | None = None
-        self._stubs = stubs
+        self._stubs, self._thread = stubs, threading.get_ident()
         super().__init__(
-            self,
+            self,  # any array-like object will do
             self.tensor.dtype,
             shape=self.tensor.shape,
             name=value.name,
             doc_string=getattr(self.tensor, "doc_string", None),
             metadata_props=getattr(self.tensor, "metadata_props", None),
         )
-        self._raw = None
+        self._raw = self.tensor
+
+    def numpy(self) -> Any:
+        return self.tensor.numpy()
 
     def tobytes(self) -> bytes:
+        if threading.get_ident() != self._thread:
+            return bytes(self.tensor.tobytes())
         return self._stubs.add(self.payload)
 
     def tofile(self, file: BinaryIO) -> None:
+        if threading.get_ident() != self._thread:
+            file.write(self.tensor.tobytes())
+            return
         self.offset = file.tell()
         file.seek(self.offset + self.payload.size)
 
 
-def _weights(model: Any, *, with_main_graph: bool = True) -> list[Any]:
-    return [
-        value
-        for graph in model.graphs()
-        if with_main_graph or graph is not model.graph
-        for value in graph.initializers.values()
-        if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING
-    ]
+class Contents:
+    """What a model holds, from one walk over its nodes."""
+
+    def __init__(self, model: Any, *, with_main_weights: bool = True) -> None:
+        self.has_external_attribute = False
+        graphs = [model.graph]
+        for graph in graphs:
+            for node in graph:
+                for attribute in node.attributes.values():
+                    if attribute.type in _HOLDERS and attribute.value is not None:
+                        held = attribute.value if _HOLDERS[attribute.type] else [attribute.value]
+                        graphs += (item for item in held if type(item) is ir.Graph)
+                        self.has_external_attribute |= ir.ExternalTensor in map(type, held)
+        self.weights = [
+            value
+            for graph in graphs
+            for value in graph.initializers.values()
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING
+        ]
+        self.saved = [v for v in self.weights if with_main_weights or v.graph is not model.graph]
 
 
 @contextlib.contextmanager
-def _stubbed(values: Sequence[Any], stubs: skeleton.Stubs) -> Iterator[list[_Stub]]:
-    stand_ins = [_Stub(value, stubs) for value in values]
-    try:
-        for stub in stand_ins:
-            stub.value.const_value = stub
-        yield stand_ins
-    finally:
-        for stub in stand_ins:
-            stub.value.const_value = stub.tensor
+def _stubbed(
+    values: Sequence[Any], stubs: skeleton.Stubs, is_left: Callable[[Any], bool]
+) -> Iterator[list[_Stub]]:
+    with _stubs_lock:
+        stand_ins = [_Stub(value, stubs) for value in values if not is_left(value.const_value)]
+        try:
+            for stub in stand_ins:
+                stub.value.const_value = stub
+            yield stand_ins
+        finally:
+            for stub in stand_ins:
+                stub.value.const_value = stub.tensor
 
 
-def why_stock_must_save(model: Any, destination: object) -> str | None:
+def why_stock_must_save(contents: Contents, destination: object) -> str | None:
     is_path = isinstance(destination, str | os.PathLike)
     if not is_path and not hasattr(destination, "write"):
         return "the destination is neither a path nor a writable object"
@@ -77,31 +115,28 @@ def why_stock_must_save(model: Any, destination: object) -> str | None:
         form = onnx.serialization.registry.get_format_from_file_extension(extension)
         if form not in (None, "protobuf"):
             return f"{extension} is a text format"
-    for node in model.graph.all_nodes():
-        for attribute in node.attributes.values():
-            held = attribute.value
-            tensors = held if attribute.type == ir.AttributeType.TENSORS and held else [held]
-            if any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors):
-                return "a node's attribute has external data"
-    return None
+    return "a node's attribute has external data" if contents.has_external_attribute else None
 
 
-def _read_from(model: Any, paths: Sequence[str]) -> list[Any]:
-    return [
-        value
-        for value in _weights(model)
-        if isinstance(value.const_value, ir.ExternalTensor)
-        and any(files.is_same_file(value.const_value.path, path) for path in paths)
-    ]
+def _read_from(contents: Contents, paths: Sequence[str]) -> dict[Any, Any]:
+    with _stubs_lock:
+        tensors = {value: value.const_value for value in contents.weights}
+    return {
+        value: tensor
+        for value, tensor in tensors.items()
+        if isinstance(tensor, ir.ExternalTensor)
+        and any(files.is_same_file(tensor.path, path) for path in paths)
+    }
 
 
 @contextlib.contextmanager
-def _overwriting(model: Any, paths: Sequence[str], offsets: dict[Any, int]) -> Iterator[None]:
+def _overwriting(
+    contents: Contents, paths: Sequence[str], offsets: dict[Any, int]
+) -> Iterator[None]:
     """Keeps the weights that are read from `paths` readable. `offsets` are in the first path."""
     folder, location = os.path.split(paths[0])
-    successors = {}
-    for value in _read_from(model, paths):
-        old = value.const_value
+    overwritten, successors = _read_from(contents, paths), {}
+    for value, old in overwritten.items():
         if value in offsets:
             successors[value] = ir.ExternalTensor(
                 location,
@@ -117,9 +152,10 @@ def _overwriting(model: Any, paths: Sequence[str], offsets: dict[Any, int]) -> I
         else:
             [successors[value]] = ir.external_data.convert_tensors_from_external([old])
     yield
-    for value, tensor in successors.items():
-        value.const_value.invalidate()
-        value.const_value = tensor
+    with _stubs_lock:
+        for value, tensor in successors.items():
+            overwritten[value].invalidate()
+            value.const_value = tensor
 
 
 def _stays_as_it_is(tensor: Any, destination: str | stream.Writable) -> bool:
@@ -136,21 +172,15 @@ def _stays_as_it_is(tensor: Any, destination: str | stream.Writable) -> bool:
 
 
 def save_embedded(
-    model: Any,
-    save: Callable[[Any], object],
-    destination: str | stream.Writable,
-    *,
-    with_main_graph: bool,
+    contents: Contents, save: Callable[[Any], object], destination: str | stream.Writable
 ) -> None:
     """`save` is stock's way to write the model to a file-like object."""
-    weights = _weights(model, with_main_graph=with_main_graph)
-    weights = [value for value in weights if not _stays_as_it_is(value.const_value, destination)]
     stubs, outline = skeleton.Stubs(), io.BytesIO()
-    with _stubbed(weights, stubs):
+    with _stubbed(contents.saved, stubs, lambda t: _stays_as_it_is(t, destination)):
         save(outline)
     parts = stubs.embed(outline.getvalue())
     if isinstance(destination, str):
-        with _overwriting(model, [destination], {}):
+        with _overwriting(contents, [destination], {}):
             skeleton.write_embedded(destination, parts)
     else:
         skeleton.write_embedded(destination, parts)
@@ -175,20 +205,18 @@ def _is_small_proto(tensor: Any) -> bool:
 
 
 def save_with_data_file(
-    model: Any, save: Callable[[str], object], destination: str, *, with_main_graph: bool
+    contents: Contents, save: Callable[[str], object], destination: str
 ) -> None:
     """`save` is stock's way to write the model to a path, with NAME.data beside it."""
-    weights = _weights(model, with_main_graph=with_main_graph)
-    weights = [value for value in weights if not _is_small_proto(value.const_value)]
     location, stubs = skeleton.data_file_name(destination), skeleton.Stubs()
     data_path = os.path.join(os.path.dirname(destination), location)
     with tempfile.TemporaryDirectory(prefix="lowerkit-") as folder:
-        outline = os.path.join(folder, location.removesuffix(".data"))
-        with _stubbed(weights, stubs) as stand_ins:
+        outline = os.path.join(folder, location.removesuffix(".data") or "model")
+        with _stubbed(contents.saved, stubs, _is_small_proto) as stand_ins:
             save(outline)
         with open(outline, "rb") as file:
             parts = stubs.embed(file.read())
         data = _data_around(stand_ins, f"{outline}.data")
     offsets = {stub.value: stub.offset for stub in stand_ins if stub.offset is not None}
-    with _overwriting(model, [data_path, destination], offsets):
+    with _overwriting(contents, [data_path, destination], offsets):
         files.write_files({data_path: data, destination: parts})

@@ -92,3 +92,21 @@ def stubbed_constants(stubs: Stubs, graph: Any) -> Iterator[None]:
     finally:
         for node, tensor in replaced:
             node.t_("value", tensor)
+
+
+class Filler:
+    """The file that stock writes its skeleton to.
+
+    The weights are read at that very moment. Stock next restores the model's training mode, and a
+    module may then change its weights in place, as a LoRA layer does when it unmerges them.
+    """
+
+    def __init__(self, stubs: Stubs, destination: str | stream.Writable) -> None:
+        self._stubs, self._destination = stubs, destination
+
+    def write(self, skeleton: bytes) -> None:
+        self._stubs.write(skeleton, self._destination)
+
+    def flush(self) -> None:
+        if hasattr(self._destination, "flush"):
+            self._destination.flush()

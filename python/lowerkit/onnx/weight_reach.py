@@ -10,8 +10,7 @@ from typing import Any
 
 # These read their input's shape only, which inference knows without the value.
 _SHAPE_READERS = frozenset({"onnx::Shape", "onnx::Size"})
-# When this is folded its axes input is ignored, so the shape depends on whether it is folded.
-_FOLDED_DIFFERENTLY = frozenset({"onnx::ReduceProd"})
+
 _FLOAT_TYPES = frozenset({"Float", "Double", "Half", "BFloat16"})
 _LONGEST_SHAPE = 64
 
@@ -39,9 +38,16 @@ def _flood(starts: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) ->
     return reached
 
 
+def _is_folded_to_another_shape(node: Any) -> bool:
+    """Folding ignores the axes input of a ReduceProd, and squeezes nothing without axes."""
+    if node.kind() == "onnx::Squeeze":
+        return bool(node.inputsSize() == 1 and not node.hasAttribute("axes"))
+    return bool(node.kind() == "onnx::ReduceProd")
+
+
 def _cannot_be_a_shape(value: Any) -> bool:
     kind = value.type()
-    if kind.kind() != "TensorType" or value.node().kind() in _FOLDED_DIFFERENTLY:
+    if kind.kind() != "TensorType" or _is_folded_to_another_shape(value.node()):
         return False
     rank = kind.dim()
     if rank != 1:
