@@ -3,6 +3,7 @@ import inspect
 import io
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from lowerkit.hooks import TARGETS
 from support import output_of
 
 EXPORTER = "torch.onnx._internal.torchscript_exporter.utils"
+LISTING = "_dispatch_get_registrations_for_dispatch_key"
 
 
 def export():
@@ -55,6 +57,23 @@ def test_unpatch_puts_back_the_very_same_objects(target):
         lowerkit.unpatch()
         assert lowerkit.status()[target].state == "off"
         assert changed_since(before) == []
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_targets_that_share_a_seam_are_undone_in_any_order(order):
+    for hook in TARGETS["onnx"] + TARGETS["arm"]:
+        importlib.import_module(hook.host)
+    with lowerkit.patched():
+        pass
+    before = attributes_of_hosts()
+    expected = torch.export.default_decompositions().materialize().keys()
+    lowerkit.patch("onnx", "arm")
+    for target in ("onnx", "arm")[::order]:
+        with mock.patch.object(torch._C, LISTING, wraps=getattr(torch._C, LISTING)) as listing:
+            assert torch.export.default_decompositions().materialize().keys() == expected
+        assert listing.call_count == 1
+        lowerkit.unpatch(target)
+    assert changed_since(before) == []
 
 
 def test_a_block_leaves_on_what_was_on_before_it():

@@ -17,12 +17,13 @@ TARGETS: dict[str, tuple[Hook, ...]] = {
         Hook("torch.onnx._internal.exporter._compat", "install_export"),
         Hook("torch.onnx._internal.exporter._core", "install_lowerings"),
         Hook("onnxscript.rewriter._rewrite_rule", "install_rule_filter"),
-        Hook("torch._export.utils", "install_operator_scan"),
+        Hook("torch.onnx._internal.exporter._decomp", "install_operator_scan"),
     ),
     "arm": (
         Hook("executorch.backends.arm.process_node", "install_nodes"),
         Hook("executorch.backends.arm._passes.fuse_constant_ops_pass", "install_folding"),
         Hook("executorch.backends.arm._passes.rewrite_conv_pass", "install_conv_folding"),
         Hook("executorch.backends.arm._passes.fuse_equal_placeholders_pass", "install_merging"),
+        Hook("executorch.backends.arm.tosa.specification", "install_operator_scan"),
     ),
 }

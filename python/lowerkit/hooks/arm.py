@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from lowerkit.errors import UnreadableTensorError
+from lowerkit.hooks.operator_scan import install_operator_scan as install_operator_scan
 from lowerkit.hooks.seams import (
     Patch,
     SeamError,

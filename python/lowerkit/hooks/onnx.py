@@ -1,7 +1,6 @@
 """The `onnx` target: both of torch's ONNX exporters."""
 
 import contextvars
-import dataclasses
 import inspect
 import io
 import os
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from lowerkit.errors import ModelTooLargeError
+from lowerkit.hooks.operator_scan import install_operator_scan as install_operator_scan
 from lowerkit.hooks.seams import (
     Patch,
     SeamError,
@@ -25,16 +25,10 @@ from lowerkit.hooks.seams import (
 from lowerkit.onnx import torchscript
 from lowerkit.onnx.skeleton import Stubs
 
-
-@dataclasses.dataclass
-class _Export:
-    """What one export by the default exporter has learnt so far."""
-
-    first_operators: dict[Any, str | None] = dataclasses.field(default_factory=dict)  # by rule
-    composite_operators: list[str] | None = None
-
-
-_export: contextvars.ContextVar[_Export | None] = contextvars.ContextVar("export", default=None)
+# In an export by the default exporter, the first operator of each rewrite rule met so far.
+_first_operators: contextvars.ContextVar[dict[Any, str | None] | None] = contextvars.ContextVar(
+    "first_operators", default=None
+)
 
 # The stubs of the TorchScript export that this thread is in, if we are serving it.
 _stubs: contextvars.ContextVar[Stubs | None] = contextvars.ContextVar("stubs", default=None)
@@ -153,7 +147,7 @@ def install_export(host: ModuleType, patch: Patch) -> None:
         from lowerkit.onnx import program
 
         is_ours = writes_to_memory and isinstance(f, io.BytesIO)
-        with setting(_export, _Export()):
+        with setting(_first_operators, {}):
             exported = stock(model, args, None if is_ours else f, **options)
         if is_ours:
             advice = "torch has deprecated exporting to a BytesIO; give a file path"
@@ -176,10 +170,9 @@ def install_rule_filter(host: ModuleType, patch: Patch) -> None:
     require_parameters(host.RewriteRule.try_rewrite, "self", "model", "graph_or_function", "node")
 
     def try_rewrite(stock: Stock, rule: Any, *args: Any, **options: Any) -> Any:
-        export = _export.get()
+        known = _first_operators.get()
         # A tracer or a log must see every attempt.
-        if export is not None and len(args) == 3 and not any(options.values()):
-            known = export.first_operators
+        if known is not None and len(args) == 3 and not any(options.values()):
             if rule not in known:
                 known[rule] = rewrite_rules.first_operator(rule)
             if known[rule] not in (None, args[2].op_type):
@@ -187,23 +180,6 @@ def install_rule_filter(host: ModuleType, patch: Patch) -> None:
         return stock(rule, *args, **options)
 
     patch.wrap(host.RewriteRule, "try_rewrite", try_rewrite)
-
-
-def install_operator_scan(host: ModuleType, patch: Patch) -> None:
-    """Stock looks up each of a thousand composite operators again for every operator namespace."""
-    require_mentions(
-        host._materialize_cpp_cia_ops, ["_dispatch_get_registrations_for_dispatch_key"]
-    )
-
-    def look_up(stock: Stock) -> None:
-        export = _export.get()
-        names = torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
-        if export is None or names != export.composite_operators:
-            stock()
-        if export is not None:
-            export.composite_operators = names
-
-    patch.wrap(host, "_materialize_cpp_cia_ops", look_up)
 
 
 def install_lowerings(host: ModuleType, patch: Patch) -> None:

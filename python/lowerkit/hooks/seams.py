@@ -7,11 +7,14 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
 Stock = Callable[..., Any]
+
+_undone: weakref.WeakSet[Stock] = weakref.WeakSet()
 
 
 class SeamError(Exception):
@@ -76,6 +79,13 @@ def _swap_in_modules(pairs: Iterable[tuple[object, object]]) -> None:
                     names[name] = successors[id(value)]
 
 
+def _without_undone(function: Any) -> Any:
+    """Two targets may wrap one function, and be undone in either order."""
+    while inspect.isfunction(function) and function in _undone:
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    return function
+
+
 class Patch:
     """Changes to a host. An installer only plans them, so a refusal leaves the host untouched."""
 
@@ -93,7 +103,7 @@ class Patch:
         def undo() -> None:
             # Whatever someone has put on top of ours since then is theirs to remove.
             if inspect.getattr_static(owner, name, None) is ours:
-                setattr(owner, name, stock)
+                setattr(owner, name, _without_undone(stock))
 
         self.change(lambda: setattr(owner, name, ours), undo)
 
@@ -103,6 +113,7 @@ class Patch:
             # A reference to the wrapper can outlive the patch.
             return serve(stock, *args, **kwargs) if self.is_applied else stock(*args, **kwargs)
 
+        self.change(lambda: None, lambda: _undone.add(wrapper))
         return wrapper
 
     def wrap(self, owner: Any, name: str, serve: Callable[..., Any]) -> None:
@@ -121,7 +132,7 @@ class Patch:
         ours = [self._wrapper(function, serve) for function in stock]
         self.change(
             lambda: _swap_in_modules(zip(stock, ours, strict=True)),
-            lambda: _swap_in_modules(zip(ours, stock, strict=True)),
+            lambda: _swap_in_modules(zip(ours, map(_without_undone, stock), strict=True)),
         )
 
     def apply(self) -> None:
