@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "onnx/scan.h"
 #include "onnx/splice.h"
 
 /* The fill borrows from the tuple, whose items are all immutable. */
@@ -11,18 +12,24 @@ static bool parse_fill(PyObject *tuple, lk_fill *fill) {
     Py_ssize_t size;
     Py_ssize_t location_size;
     Py_ssize_t offset;
+    int field = 0;
     if (!PyTuple_Check(tuple)) {
         PyErr_SetString(PyExc_TypeError, "a fill must be a tuple");
         return false;
     }
-    if (!PyArg_ParseTuple(tuple, "z#nz#n:Fill", &dims, &dims_size, &size, &fill->location,
-                          &location_size, &offset)) {
+    if (!PyArg_ParseTuple(tuple, "z#nz#n|i:Fill", &dims, &dims_size, &size, &fill->location,
+                          &location_size, &offset, &field)) {
         return false;
     }
     if (size < 0 || offset < 0) {
         PyErr_SetString(PyExc_ValueError, "a fill has a negative size or offset");
         return false;
     }
+    if (field != 0 && !lk_onnx_holds_numbers((uint32_t)field)) {
+        PyErr_Format(PyExc_ValueError, "field %d of a tensor holds no numbers", field);
+        return false;
+    }
+    fill->field = (uint32_t)field;
     fill->dims = dims;
     fill->rank = (size_t)dims_size / sizeof(int64_t);
     fill->size = (size_t)size;
@@ -47,6 +54,13 @@ static PyObject *rewritten_to_python(const lk_rewritten *result) {
     return list ? Py_BuildValue("y#N", bytes, (Py_ssize_t)result->bytes.size, list) : NULL;
 }
 
+static bool check_marker(Py_ssize_t size) {
+    if (size != LK_MARKER_SIZE) {
+        PyErr_Format(PyExc_ValueError, "a marker has %d bytes", LK_MARKER_SIZE);
+    }
+    return size == LK_MARKER_SIZE;
+}
+
 static PyObject *splice_stubs(PyObject *module, PyObject *args) {
     (void)module;
     const char *skeleton;
@@ -58,8 +72,8 @@ static PyObject *splice_stubs(PyObject *module, PyObject *args) {
                           &PyTuple_Type, &tuples)) {
         return NULL;
     }
-    if (marker_size != LK_MARKER_SIZE) {
-        return PyErr_Format(PyExc_ValueError, "a marker has %d bytes", LK_MARKER_SIZE);
+    if (!check_marker(marker_size)) {
+        return NULL;
     }
     lk_rewritten result = {0};
     lk_status status = {.code = LK_STOPPED};
@@ -78,9 +92,37 @@ static PyObject *splice_stubs(PyObject *module, PyObject *args) {
     return answer;
 }
 
+static PyObject *scan_file(PyObject *module, PyObject *args) {
+    (void)module;
+    int file;
+    Py_ssize_t size;
+    const char *marker;
+    Py_ssize_t marker_size;
+    Py_ssize_t smallest;
+    if (!PyArg_ParseTuple(args, "iny#n:onnx_scan", &file, &size, &marker, &marker_size,
+                          &smallest) ||
+        !check_marker(marker_size)) {
+        return NULL;
+    }
+    if (size < 0 || smallest < 0) {
+        return PyErr_Format(PyExc_ValueError, "a size is negative");
+    }
+    lk_buffer skeleton = {0};
+    lk_status status;
+    PyThreadState *thread = lk_release_gil_for((size_t)size);
+    const bool ok = lk_onnx_scan(file, (size_t)size, (const uint8_t *)marker, (size_t)smallest,
+                                 &skeleton, &status);
+    lk_restore_gil(thread);
+    PyObject *answer = ok ? PyBytes_FromStringAndSize(skeleton.data, (Py_ssize_t)skeleton.size)
+                          : lk_raise(&status);
+    free(skeleton.data);
+    return answer;
+}
+
 int lk_add_onnx_area(PyObject *module) {
     static PyMethodDef functions[] = {
         {"onnx_splice", splice_stubs, METH_VARARGS, NULL},
+        {"onnx_scan", scan_file, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     return PyModule_AddFunctions(module, functions);

@@ -6,22 +6,6 @@
 
 #include "core/sizes.h"
 
-typedef enum { OTHER, MODEL, TRAINING, FUNCTION, GRAPH, NODE, ATTRIBUTE, SPARSE, TENSOR } message;
-
-enum { FIELD_LIMIT = 26 };
-
-/* The fields of onnx.proto that can lead to a tensor. */
-static const uint8_t CHILDREN[TENSOR][FIELD_LIMIT] = {
-    [MODEL] = {[7] = GRAPH, [20] = TRAINING, [25] = FUNCTION},
-    [TRAINING] = {[1] = GRAPH, [2] = GRAPH},
-    [FUNCTION] = {[7] = NODE, [11] = ATTRIBUTE},
-    [GRAPH] = {[1] = NODE, [5] = TENSOR, [15] = SPARSE},
-    [NODE] = {[5] = ATTRIBUTE},
-    [ATTRIBUTE] =
-        {[5] = TENSOR, [6] = GRAPH, [10] = TENSOR, [11] = GRAPH, [22] = SPARSE, [23] = SPARSE},
-    [SPARSE] = {[1] = TENSOR, [2] = TENSOR},
-};
-
 /* Model bytes start to end give way to text bytes text_start to text_end. */
 typedef struct {
     size_t start;
@@ -62,14 +46,14 @@ static bool visit_tensor(walker *walk, lk_cursor tensor, size_t *size) {
 }
 
 /* Gives the message's new size. */
-static bool visit(walker *walk, lk_cursor cursor, message kind, size_t depth, size_t *size) {
+static bool visit(walker *walk, lk_cursor cursor, lk_onnx_message kind, size_t depth,
+                  size_t *size) {
     lk_status *status = walk->status;
     *size = cursor.end - cursor.at;
-    if (depth > LK_WIRE_MAX_DEPTH) {
-        return LK_FAIL(status, LK_INVALID, "messages are nested more than %d deep",
-                       LK_WIRE_MAX_DEPTH);
+    if (!lk_onnx_check_depth(depth, status)) {
+        return false;
     }
-    if (kind == TENSOR) {
+    if (kind == LK_ONNX_TENSOR) {
         return visit_tensor(walk, cursor, size);
     }
     while (cursor.at < cursor.end) {
@@ -77,16 +61,15 @@ static bool visit(walker *walk, lk_cursor cursor, message kind, size_t depth, si
         if (!lk_wire_next(&cursor, &field, status)) {
             return false;
         }
-        if (field.type != LK_WIRE_BYTES || field.number >= FIELD_LIMIT ||
-            CHILDREN[kind][field.number] == OTHER) {
+        const lk_onnx_message child = lk_onnx_child(kind, &field);
+        if (child == LK_ONNX_OTHER) {
             continue;
         }
         const size_t slot = walk->replacements.size;
         const replacement length = {.start = field.tag_end, .end = field.body};
         size_t inner_size;
         if (!lk_buffer_append(&walk->replacements, &length, sizeof length, status) ||
-            !visit(walk, lk_wire_enter(&cursor, &field), CHILDREN[kind][field.number], depth + 1,
-                   &inner_size)) {
+            !visit(walk, lk_wire_enter(&cursor, &field), child, depth + 1, &inner_size)) {
             return false;
         }
         if (walk->replacements.size == slot + sizeof length) {
@@ -134,7 +117,8 @@ bool lk_onnx_rewrite(const uint8_t *model, size_t size, lk_tensor_editor editor,
     walker walk = {.editor = editor, .context = context, .status = status};
     const lk_cursor whole = {.data = model, .end = size};
     size_t new_size;
-    bool ok = visit(&walk, whole, MODEL, 0, &new_size) && assemble(&walk, model, size, result);
+    bool ok =
+        visit(&walk, whole, LK_ONNX_MODEL, 0, &new_size) && assemble(&walk, model, size, result);
     free(walk.replacements.data);
     free(walk.text.data);
     return ok;

@@ -3,15 +3,7 @@
 #ifndef LK_ONNX_REWRITE_H
 #define LK_ONNX_REWRITE_H
 
-#include "onnx/wire.h"
-
-/* TensorProto's field numbers. */
-enum {
-    LK_TENSOR_DIMS = 1,
-    LK_TENSOR_RAW_DATA = 9,
-    LK_TENSOR_EXTERNAL_DATA = 13,
-    LK_TENSOR_DATA_LOCATION = 14,
-};
+#include "onnx/schema.h"
 
 typedef struct {
     size_t offset; /* in the bytes around it */

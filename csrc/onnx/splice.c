@@ -53,6 +53,13 @@ static bool put_number_entry(lk_buffer *out, const char *key, uint64_t number, l
     return put_entry(out, key, digits, (size_t)size, status);
 }
 
+static uint32_t storage_field(const lk_fill *fill) {
+    if (fill->location) {
+        return LK_TENSOR_EXTERNAL_DATA;
+    }
+    return fill->field ? fill->field : LK_TENSOR_RAW_DATA;
+}
+
 static bool put_storage(const lk_fill *fill, size_t index, lk_tensor_edit *edit,
                         lk_status *status) {
     lk_buffer *out = edit->bytes;
@@ -63,7 +70,7 @@ static bool put_storage(const lk_fill *fill, size_t index, lk_tensor_edit *edit,
                lk_wire_put_field(out, LK_TENSOR_DATA_LOCATION, LK_WIRE_VARINT, LOCATION_EXTERNAL,
                                  status);
     }
-    if (!lk_wire_put_field(out, LK_TENSOR_RAW_DATA, LK_WIRE_BYTES, fill->size, status)) {
+    if (!lk_wire_put_field(out, storage_field(fill), LK_WIRE_BYTES, fill->size, status)) {
         return false;
     }
     edit->has_hole = true;
@@ -104,7 +111,7 @@ static bool fill_stub(void *context, lk_cursor tensor, lk_tensor_edit *edit, lk_
             return false;
         }
     }
-    const uint32_t storage_number = fill->location ? LK_TENSOR_EXTERNAL_DATA : LK_TENSOR_RAW_DATA;
+    const uint32_t storage_number = storage_field(fill);
     bool stored = false;
     while (tensor.at < tensor.end) {
         lk_field field;

@@ -5,18 +5,18 @@
 
 #include "onnx/rewrite.h"
 
-#define LK_MARKER_SIZE 16
 #define LK_STUB_SIZE 32
 
 typedef struct {
     const char *dims; /* int64 values, not aligned; null keeps the stub's */
     size_t rank;
     size_t size; /* of the data */
-    /* Null leaves a hole for raw_data, whose id is the fill's index. Otherwise the tensor names
+    /* Null leaves a hole for the data, whose id is the fill's index. Otherwise the tensor names
      * this file, and the data's offset and size in it. */
     const char *location;
     size_t location_size;
     uint64_t offset;
+    uint32_t field; /* that the hole is in; 0 for raw_data */
 } lk_fill;
 
 bool lk_onnx_splice(const uint8_t *skeleton, size_t size, const uint8_t marker[LK_MARKER_SIZE],

@@ -13,7 +13,7 @@ static bool read_varint(lk_cursor *cursor, uint64_t *value, lk_status *status) {
         if (cursor->at == cursor->end) {
             return malformed(start, "a number is cut short", status);
         }
-        const uint8_t byte = cursor->data[cursor->at++];
+        const uint8_t byte = cursor->data[cursor->at++ - cursor->origin];
         *value |= (uint64_t)(byte & 0x7F) << (7 * index);
         if (byte < 0x80) {
             return true;
@@ -30,8 +30,7 @@ static bool skip(lk_cursor *cursor, uint64_t size, const lk_field *field, lk_sta
     return true;
 }
 
-/* Reads one tag and its value. The two tags around a group count as fields of their own. */
-static bool read_flat_field(lk_cursor *cursor, lk_field *field, lk_status *status) {
+static bool read_tag_and_value(lk_cursor *cursor, lk_field *field, lk_status *status) {
     uint64_t tag;
     field->start = cursor->at;
     if (!read_varint(cursor, &tag, status)) {
@@ -63,21 +62,32 @@ static bool read_flat_field(lk_cursor *cursor, lk_field *field, lk_status *statu
     }
 }
 
-bool lk_wire_next(lk_cursor *cursor, lk_field *field, lk_status *status) {
-    if (!read_flat_field(cursor, field, status)) {
-        return false;
-    }
-    if (field->type == LK_WIRE_GROUP_END) {
+bool lk_wire_next_flat(lk_cursor *cursor, lk_field *field, lk_status *status) {
+    const bool ok = read_tag_and_value(cursor, field, status);
+    field->end = cursor->at;
+    return ok;
+}
+
+bool lk_wire_nest(const lk_field *field, size_t *depth, lk_status *status) {
+    if (field->type == LK_WIRE_GROUP_END && *depth == 0) {
         return malformed(field->start, "a group ends that never began", status);
     }
+    *depth += field->type == LK_WIRE_GROUP;
+    *depth -= field->type == LK_WIRE_GROUP_END;
+    return true;
+}
+
+bool lk_wire_next(lk_cursor *cursor, lk_field *field, lk_status *status) {
+    size_t depth = 0;
+    if (!lk_wire_next_flat(cursor, field, status) || !lk_wire_nest(field, &depth, status)) {
+        return false;
+    }
     /* ONNX has no groups, but a field that we do not know may be one. */
-    for (size_t depth = field->type == LK_WIRE_GROUP; depth > 0;) {
+    while (depth > 0) {
         lk_field inner;
-        if (!read_flat_field(cursor, &inner, status)) {
+        if (!lk_wire_next_flat(cursor, &inner, status) || !lk_wire_nest(&inner, &depth, status)) {
             return false;
         }
-        depth += inner.type == LK_WIRE_GROUP;
-        depth -= inner.type == LK_WIRE_GROUP_END;
     }
     field->end = cursor->at;
     return true;

@@ -10,12 +10,9 @@ import warnings
 from collections.abc import Sequence
 
 import lowerkit
-from lowerkit import launcher
+from lowerkit import edit_command, launcher
 from lowerkit.hooks import TARGETS
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
+from lowerkit.wording import counted
 
 
 def summary() -> str:
@@ -23,9 +20,9 @@ def summary() -> str:
     served, left = [], []
     for name, status in lowerkit.status().items():
         if status.calls:
-            served.append(f"{name} ({_counted(status.calls, 'call')})")
+            served.append(f"{name} ({counted(status.calls, 'call')})")
         for reason, count in status.fallback_reasons.items():
-            left.append(f"{name} ({_counted(count, 'call')}: {reason})")
+            left.append(f"{name} ({counted(count, 'call')}: {reason})")
         if status.reason and status.state in ("active", "declined"):
             left.append(f"{name} ({status.reason})")
     line = (
@@ -67,7 +64,7 @@ def _status(_: argparse.Namespace) -> int:
                     importlib.import_module(hook.host)
                 except Exception as error:
                     missing[name] = f"cannot import {hook.host}: {error}"
-    threads = _counted(lowerkit.get_num_threads(), "thread")
+    threads = counted(lowerkit.get_num_threads(), "thread")
     print(f"lowerkit {lowerkit.__version__}, {_C.CPU_TIER} kernels, {threads}")
     for name, status in lowerkit.status().items():
         print(f"{name:<12} {status.state:<9} {missing.get(name, status.reason)}".rstrip())
@@ -101,6 +98,8 @@ def _parser() -> argparse.ArgumentParser:
 
     status = commands.add_parser("status", help="show which targets work with the installed hosts")
     status.set_defaults(handle=_status)
+
+    edit_command.add_parser(commands)
     return parser
 
 

@@ -1,0 +1,1 @@
+"""Edits of a live ModelProto. Each takes linear time, and decides before it changes anything."""

@@ -1,0 +1,175 @@
+"""Mends the declared types downstream of a computation that is taken out."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, checker, shape_inference
+
+from lowerkit.onnx import elements, protos
+from lowerkit.onnx.edits import calls
+from lowerkit.onnx.edits.calls import Key
+from lowerkit.onnx.edits.scopes import Namespace, Scope
+from lowerkit.onnx.storage import weights
+
+# onnx infers a function anew for each call, and recurses in C++. Past these it is not asked.
+MOST_INFERRED_NODES = 5_000_000
+DEEPEST_CALLS = 100
+
+_INVENTED_SYMBOL = re.compile(r"unk__\d+")
+
+Stale = dict[Scope, set[str]]
+
+
+def _can_infer(main: Namespace, functions: dict[Key, Namespace], order: Sequence[Key]) -> bool:
+    sizes: dict[Namespace, int] = {}
+    depths: dict[Namespace, int] = {}
+    for space in (*(functions[key] for key in order), main):
+        callees = [functions[key] for key in calls.calls_in(space, functions)]
+        size = sum(len(scope.nodes) for scope in space.scopes) + sum(sizes[c] for c in callees)
+        sizes[space] = min(size, MOST_INFERRED_NODES + 1)
+        nesting = max(scope.depth for scope in space.scopes)
+        depths[space] = 1 + nesting + max((depths[callee] for callee in callees), default=0)
+    return sizes[main] <= MOST_INFERRED_NODES and depths[main] <= DEEPEST_CALLS
+
+
+def _spread(scope: Scope, stale: Stale, changed: set[Key]) -> bool:
+    """Mark all that depends on a stale value or a changed function. True if an output does."""
+    here = stale.setdefault(scope, set())
+    inner: dict[int, list[Scope]] = {}
+    for child in scope.children:
+        inner.setdefault(id(child.holder), []).append(child)
+    for node, reads, writes in zip(scope.nodes, scope.reads, scope.writes, strict=True):
+        is_fed = any(name in stale[scope.home_of(name)] for name in reads)
+        is_stale = is_fed or bool(changed and calls.called_by(node) in changed)
+        for child in inner.get(id(node), ()):
+            stale.setdefault(child, set()).update(child.inputs if is_fed else ())
+            is_stale |= _spread(child, stale, changed)
+        if is_stale:
+            here.update(filter(None, writes))
+    return any(name in stale[scope.home_of(name)] for name in scope.outputs)
+
+
+def _without_weights(model: ModelProto) -> ModelProto:
+    light = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
+    light.functions.extend(model.functions)
+    for field in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(light.graph, field).extend(getattr(model.graph, field))
+    for tensor in model.graph.initializer:
+        size = elements.raw_size(tensor.data_type, tensor.dims[:])
+        if size is not None and size < weights.SMALLEST_WEIGHT:
+            light.graph.initializer.append(tensor)
+            weights.load_tensor(light.graph.initializer[-1])
+        else:
+            light.graph.initializer.add(
+                name=tensor.name,
+                data_type=tensor.data_type,
+                dims=tensor.dims,
+                data_location=TensorProto.EXTERNAL,
+            )
+    return light
+
+
+def _declarations(scope: Scope) -> list[Any]:
+    return [*scope.body.input, *scope.body.value_info, *scope.body.output]
+
+
+def _inferred(main: Namespace, stale: Stale) -> dict[Scope, dict[str, TypeProto]]:
+    light = Namespace(_without_weights(main.model))
+    for scope, copy in zip(main.scopes, light.scopes, strict=False):
+        for info in _declarations(copy):
+            if info.name in stale[scope.home_of(info.name)]:
+                info.ClearField("type")
+        untyped = [info for info in copy.body.value_info if not info.HasField("type")]
+        protos.remove_all(copy.body.value_info, untyped)
+    try:
+        result = Namespace(shape_inference.infer_shapes(light.model))
+    except (shape_inference.InferenceError, checker.ValidationError, ValueError):
+        return {}
+    return {
+        scope: {i.name: i.type for i in _declarations(copy) if i.type.WhichOneof("value")}
+        for scope, copy in zip(main.scopes, result.scopes, strict=False)
+    }
+
+
+def _update(declared: TypeProto, inferred: TypeProto | None) -> None:
+    """Where a size is not known, an old symbol stays and an old number goes."""
+    old = [dim.dim_param for dim in declared.tensor_type.shape.dim]
+    tensor = declared.tensor_type
+    if inferred is not None and (
+        inferred.tensor_type.HasField("shape")
+        or not (inferred.HasField("tensor_type") and declared.HasField("tensor_type"))
+    ):
+        declared.CopyFrom(inferred)
+    else:
+        for dim in tensor.shape.dim:
+            dim.ClearField("dim_value")
+        if inferred is not None and inferred.tensor_type.elem_type:
+            tensor.elem_type = inferred.tensor_type.elem_type
+    dims = declared.tensor_type.shape.dim
+    for axis, dim in enumerate(dims):
+        if not dim.WhichOneof("value") or _INVENTED_SYMBOL.fullmatch(str(dim.dim_param)):
+            dim.ClearField("dim_param")
+            if len(old) == len(dims) and old[axis]:
+                dim.dim_param = old[axis]
+
+
+def _mend(scope: Scope, stale: Stale, types: dict[str, TypeProto]) -> None:
+    def is_stale(info: Any) -> bool:
+        return info.name in stale[scope.home_of(info.name)]
+
+    def has_rank(name: str) -> bool:
+        return name in types and types[name].tensor_type.HasField("shape")
+
+    body = scope.body
+    protos.remove_all(
+        body.value_info, [i for i in body.value_info if is_stale(i) and not has_rank(i.name)]
+    )
+    for info in filter(is_stale, _declarations(scope)):
+        _update(info.type, types.get(info.name))
+
+
+def replace_with_identities(
+    spaces: Sequence[Namespace], cuts: Sequence[tuple[Scope, NodeProto, str, str]]
+) -> None:
+    """Make each node an Identity from its source to its result, and keep the types true."""
+    functions = calls.by_key(spaces)
+    order = calls.callees_first(functions)
+    stale: Stale = {scope: set() for space in spaces for scope in space.scopes}
+    for scope, _, _, result in cuts:
+        stale[scope].add(result)
+    changed: set[Key] = set()
+    for key in order:
+        if _spread(functions[key].root, stale, changed):
+            changed.add(key)
+    _spread(spaces[0].root, stale, changed)
+    can_infer = _can_infer(spaces[0], functions, order)
+    for scope, node, source, result in cuts:
+        scope.make_identity(node, source, result)
+    # Any function may now be called with other types than it declares for its values.
+    for space in _reached(spaces, functions, order, stale):
+        for scope in space.scopes:
+            scope.body.ClearField("value_info")
+            for info in _declarations(scope) if scope.parent else ():
+                info.ClearField("type")
+    # The nodes that are now Identities have lost their subgraphs.
+    main = Namespace(spaces[0].model)
+    by_body = {id(scope.body): names for scope, names in stale.items()}
+    stale = {scope: by_body[id(scope.body)] for scope in main.scopes}
+    types = _inferred(main, stale) if can_infer else {}
+    for scope in main.scopes:
+        _mend(scope, stale, types.get(scope, {}))
+
+
+def _reached(
+    spaces: Sequence[Namespace], functions: dict[Key, Namespace], order: Sequence[Key], stale: Stale
+) -> set[Namespace]:
+    """The functions that hold a stale value, or that may be given one."""
+    fed: set[Namespace] = set()
+    for space in (spaces[0], *(functions[key] for key in reversed(order))) if functions else ():
+        for scope in space.scopes:
+            for node, reads in zip(scope.nodes, scope.reads, strict=True):
+                callee = functions.get(calls.called_by(node))
+                if callee and (space in fed or any(n in stale[scope.home_of(n)] for n in reads)):
+                    fed.add(callee)
+    return fed | {s for s in functions.values() if any(stale[scope] for scope in s.scopes)}

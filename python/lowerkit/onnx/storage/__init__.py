@@ -1,0 +1,1 @@
+"""Loads and saves models whose weights stay on disk."""
