@@ -32,9 +32,26 @@ def test_every_edit_in_place(tmp_path):
     size = path.stat().st_size
     np.save(tmp_path / "extra.npy", np.arange(3, dtype=">i2"))
     result = python(
-        *["-m", "lowerkit", "edit", "m.onnx", "m.onnx", "--remove-dropout-layer", "--unroll-function", "F"],
+        *[
+            "-m",
+            "lowerkit",
+            "edit",
+            "m.onnx",
+            "m.onnx",
+            "--remove-dropout-layer",
+            "--unroll-function",
+            "F",
+        ],
         *["--convert-constants-to-initializers", "--fold-transpose-initializers"],
-        *["--clear-metadata", "--update-edges", "x=in", "y=out", "--add-initializer", "extra", "extra.npy"],
+        *[
+            "--clear-metadata",
+            "--update-edges",
+            "x=in",
+            "y=out",
+            "--add-initializer",
+            "extra",
+            "extra.npy",
+        ],
         "--external-data",
         cwd=tmp_path,
     )

@@ -2,6 +2,7 @@ import pytest
 from onnx import helper
 
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
+from lowerkit.onnx.edits import retyping
 from onnx_edit.kit import (
     assert_same,
     assert_valid,
@@ -147,6 +148,23 @@ def test_a_size_that_cannot_be_inferred_is_left_open():
     assert_valid(model)
     dims = model.graph.output[0].type.tensor_type.shape.dim
     assert [dim.WhichOneof("value") for dim in dims] == ["dim_param", None]
+
+
+def test_without_inference_the_output_takes_the_declared_type(monkeypatch):
+    monkeypatch.setattr(retyping, "MOST_INFERENCE_STEPS", 0)
+    model = language_model()
+    model.graph.value_info.append(helper.make_tensor_value_info("h", 1, ["n", 2]))
+    DynamoOnnxHelper(model).remove_lm_head_layer()
+    assert model.graph.output[0] == helper.make_tensor_value_info("y", 1, ["n", 2])
+
+
+def test_a_node_goes_with_its_subgraphs():
+    branches = """<then_branch = yes () => (float[3] p) { p = Abs(x) },
+                   else_branch = no () => (float[3] p) { p = Neg(x) }>"""
+    model = model_of(f"(float[3] x, bool c) => (float[3] y) {{ y = If(c) {branches} }}")
+    DynamoOnnxHelper(model).remove_function("If", 0, 0)
+    assert_valid(model)
+    assert model.graph.output[0].type == model.graph.input[1].type
 
 
 def test_a_removed_cast_changes_the_type_of_the_output():

@@ -18,6 +18,7 @@ from lowerkit.onnx.edits import (
     transposes,
 )
 from lowerkit.onnx.edits.calls import NoMatchError
+from lowerkit.onnx.edits.scopes import collector_paused
 from lowerkit.onnx.model_view import ModelView, forget_caches
 from lowerkit.onnx.storage import loading, saving, weights
 
@@ -30,7 +31,8 @@ _ADDER = "_initializer_adder"
 def _editing(helper: "DynamoOnnxHelper") -> Iterator[ModelProto]:
     # Not a method: the hook lends our public methods to onnxruntime's own class.
     try:
-        yield helper.model.model
+        with collector_paused():
+            yield helper.model.model
     except NoMatchError as error:
         warnings.warn(f"nothing was changed: {error}", stacklevel=4)
     finally:
@@ -124,7 +126,6 @@ class DynamoOnnxHelper:
         """
         while not isinstance(model, ModelProto) and hasattr(model, "model"):
             model = model.model
-        if isinstance(model, ModelProto):
-            transposes.fold_in_proto(model)
-        else:
-            transposes.fold_in_ir(model)
+        fold = transposes.fold_in_proto if isinstance(model, ModelProto) else transposes.fold_in_ir
+        with collector_paused():
+            fold(model)

@@ -14,6 +14,8 @@ GRAPH_TYPES = (AttributeProto.GRAPH, AttributeProto.GRAPHS)
 HIGHEST_RANK = 64
 
 Body: TypeAlias = GraphProto | FunctionProto
+# Of a function or an operator: domain, name and overload.
+Key: TypeAlias = tuple[str, str, str]
 
 # Protobuf's lists end an iteration with an exception, which costs more than a copy of a short
 # list. Hence the `[:]` in the loops that run once for each node.
@@ -24,7 +26,16 @@ def is_standard(node: NodeProto, *op_types: str) -> bool:
 
 
 def domain_of(message: Any) -> str:
-    return "" if message.domain in STANDARD_DOMAINS else str(message.domain)
+    domain: str = message.domain
+    return "" if domain in STANDARD_DOMAINS else domain
+
+
+def key_of(function: FunctionProto) -> Key:
+    return domain_of(function), function.name, function.overload
+
+
+def called_by(node: NodeProto) -> Key:
+    return domain_of(node), node.op_type, node.overload
 
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
@@ -116,6 +127,13 @@ def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
         yield from _body_tensors(function)
         defaults = _attribute_tensors(function.attribute_proto, False, 0)
         yield from ((tensor, False) for tensor, _ in defaults)
+
+
+def append_copy(entries: Any, message: Any) -> Any:
+    """Faster than `append`, which goes through the wire format."""
+    copy = entries.add()
+    copy.CopyFrom(message)
+    return copy
 
 
 def keep_only(entries: Any, wanted: Sequence[Any]) -> None:

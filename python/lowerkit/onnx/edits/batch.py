@@ -17,7 +17,7 @@ from lowerkit.onnx.edits import (
     renaming,
     transposes,
 )
-from lowerkit.onnx.edits.scopes import Namespace
+from lowerkit.onnx.edits.scopes import Namespace, collector_paused
 from lowerkit.onnx.storage import loading, saving
 from lowerkit.wording import counted
 
@@ -98,7 +98,10 @@ def edit_file(
     model, origin = loading.load(source)
     calls.refuse_recursion(model)
     nodes, size = _node_count(model), sum(file.size for file in origin.files())
-    lines = [_EDITS[method](model, *arguments) for method, arguments in edits]
+    lines = []
+    for method, arguments in edits:
+        with collector_paused():
+            lines.append(_EDITS[method](model, *arguments))
     new_size = saving.save(model, origin, target, external_data)
     return [
         *lines,

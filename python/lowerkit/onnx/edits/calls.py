@@ -3,15 +3,11 @@
 import difflib
 import graphlib
 from collections.abc import Iterable, Sequence
-from typing import TypeAlias
 
-from onnx import FunctionProto, ModelProto, NodeProto
+from onnx import ModelProto
 
-from lowerkit.onnx import protos
 from lowerkit.onnx.edits.scopes import Namespace
-
-# Domain, name and overload.
-Key: TypeAlias = tuple[str, str, str]
+from lowerkit.onnx.protos import Key, key_of
 
 _LONGEST_COMPARED = 200
 
@@ -31,21 +27,12 @@ class NoMatchError(LookupError):
         super().__init__(f"the model has no {what} {name!r}; {hint}{more}")
 
 
-def key_of(function: FunctionProto) -> Key:
-    return protos.domain_of(function), function.name, function.overload
-
-
-def called_by(node: NodeProto) -> Key:
-    return protos.domain_of(node), node.op_type, node.overload
-
-
 def by_key(spaces: Sequence[Namespace]) -> dict[Key, Namespace]:
     return {key_of(space.function): space for space in spaces if space.function}
 
 
 def calls_in(space: Namespace, functions: dict[Key, Namespace]) -> list[Key]:
-    keys = (called_by(node) for scope in space.scopes for node in scope.nodes)
-    return [key for key in keys if key in functions] if functions else []
+    return [key for scope in space.scopes for key in scope.callees if key in functions]
 
 
 def callees_first(functions: dict[Key, Namespace]) -> list[Key]:

@@ -100,8 +100,7 @@ def convert_constants(model: ModelProto, min_size: int) -> int:
     space.commit()
     for scope, node, name, value in chosen:
         home = space.root if space.lists_initializers else scope
-        tensor = home.body.initializer.add()
-        tensor.CopyFrom(value)
+        tensor = protos.append_copy(home.body.initializer, value)
         tensor.name = scope.new_names.get(name, name)
         _store_raw(tensor)
         if home is not scope and name in scope.outputs:

@@ -9,7 +9,15 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import (
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
 
 from lowerkit.onnx import elements, protos
 from lowerkit.onnx.edits.scopes import FREE_INITIALIZERS, Namespace
@@ -64,59 +72,68 @@ def make_tensor(
     return tensor
 
 
-def _check_declared_type(info: Any, tensor: TensorProto) -> None:
+def _fits(info: ValueInfoProto, tensor: TensorProto) -> bool:
     declared, dims = info.type.tensor_type, tensor.dims[:]
     sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in declared.shape.dim]
-    fits = not declared.HasField("shape") or (
+    has_shape = not declared.HasField("shape") or (
         len(sizes) == len(dims) and all(s in (None, n) for s, n in zip(sizes, dims, strict=True))
     )
-    if declared.elem_type != tensor.data_type or not fits:
-        raise ValueError(f"cannot add {tensor.name!r}: that input has another type or shape")
+    return has_shape and bool(declared.elem_type == tensor.data_type)
 
 
 def _names_in(entry: Any) -> list[str]:
-    if hasattr(entry, "name") and not hasattr(entry, "op_type"):
-        return [entry.name]
-    if not hasattr(entry, "op_type"):
-        return [entry.values.name]
+    if not isinstance(entry, NodeProto):
+        return [entry.values.name if isinstance(entry, SparseTensorProto) else entry.name]
     names: list[str] = entry.output[:]
     for graph in protos.graphs_in(entry.attribute):
         names += (name for node in protos.nodes_under(graph) for name in node.output)
     return names
 
 
+class _Index:
+    """The entries of one list by name. Callers edit the list too, so each lookup catches up."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, Any] = {}
+        self._count = 0
+        self._last: Any = None
+
+    def find(self, entries: Any, name: str) -> Any:
+        has_only_grown = 0 < self._count <= len(entries) and entries[self._count - 1] is self._last
+        found = self._entries.get(name)
+        if not has_only_grown or (found is not None and name not in _names_in(found)):
+            self._entries, self._count = {}, 0
+        if self._count < len(entries):
+            new = entries[self._count :]
+            self._entries |= {known: entry for entry in new for known in _names_in(entry)}
+            self._count, self._last = len(entries), new[-1]
+        return self._entries.get(name)
+
+
 class Adder:
     """Remembers the graph's names, so that adding many initializers takes linear time."""
 
     def __init__(self) -> None:
-        self._names: set[str] = set()
-        # For each list of the graph, its length and its last entry when it was last looked at.
-        self._seen: dict[str, tuple[int, Any]] = {}
-
-    def _may_be_taken(self, graph: GraphProto, name: str) -> bool:
-        for field in ("node", "input", "initializer", "sparse_initializer", "value_info"):
-            entries = getattr(graph, field)
-            count, last = self._seen.get(field, (0, None))
-            has_only_grown = 0 < count <= len(entries) and entries[count - 1] is last
-            for entry in entries[count if has_only_grown else 0 :]:
-                self._names.update(_names_in(entry))
-            if entries:
-                self._seen[field] = len(entries), entries[-1]
-        return name in self._names
+        fields = ("node", "initializer", "sparse_initializer", "input", "value_info")
+        self._indexes = {field: _Index() for field in fields}
 
     def add(self, model: ModelProto, tensor: TensorProto) -> None:
-        graph, name, is_input = model.graph, tensor.name, False
+        graph, name = model.graph, tensor.name
         if not name:
             raise ValueError("an initializer needs a name")
-        if self._may_be_taken(graph, name):
-            space = Namespace(model)
-            if space.root.definitions.get(name) is not None:
-                raise ValueError(f"cannot add {name!r}: the graph already has a value of that name")
-            if is_input := name in space.root.inputs:
-                _check_declared_type(graph.input[space.root.inputs[name]], tensor)
+        node, dense, sparse, as_input, info = (
+            index.find(getattr(graph, field), name) for field, index in self._indexes.items()
+        )
+        space = Namespace(model) if node else None
+        if dense or sparse or (space and space.root.definitions.get(name)):
+            raise ValueError(f"cannot add {name!r}: the graph already has a value of that name")
+        if as_input and not _fits(as_input, tensor):
+            raise ValueError(f"cannot add {name!r}: that input has another type or shape")
+        if space:  # a subgraph computes a value of this name
             space.root.widened.add(name)
             space.commit()
-            protos.remove_all(graph.value_info, [i for i in graph.value_info if i.name == name])
-        graph.initializer.add().CopyFrom(tensor)
-        if model.ir_version < FREE_INITIALIZERS and not is_input:
+        if info and not _fits(info, tensor):
+            info.type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims[:]))
+        protos.append_copy(graph.initializer, tensor)
+        if model.ir_version < FREE_INITIALIZERS and not as_input:
             declare_as_input(graph, tensor)

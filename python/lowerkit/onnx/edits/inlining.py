@@ -2,14 +2,13 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
 
 from lowerkit.onnx import protos
 from lowerkit.onnx.edits import calls, inlining_plan, renaming, scopes
-from lowerkit.onnx.edits.calls import Key
 from lowerkit.onnx.edits.scopes import Names, Namespace, Scope
+from lowerkit.onnx.protos import Key
 
 
 class _Template:
@@ -46,15 +45,9 @@ class _Caller:
         wish = name, default.SerializeToString()
         if wish not in self._twin_names:
             self._twin_names[wish] = twin = self._attribute_names.fresh(name)
-            _append_copy(self.space.owner.attribute_proto, default).name = twin
+            protos.append_copy(self.space.owner.attribute_proto, default).name = twin
             self.twins.append((twin, name))
         return self._twin_names[wish]
-
-
-def _append_copy(entries: Any, message: Any) -> Any:
-    copy = entries.add()
-    copy.CopyFrom(message)
-    return copy
 
 
 class _Expansion:
@@ -117,7 +110,7 @@ class _Expansion:
     def _describe_locals(self, body: protos.Body) -> None:
         for info in self._template.function.value_info[:]:
             if info.name in self._locals:
-                copy = _append_copy(body.value_info, info)
+                copy = protos.append_copy(body.value_info, info)
                 copy.name = self._locals[info.name]
                 # A symbol would claim that every call has the same size.
                 if self._caller.has_many_calls:
@@ -126,7 +119,7 @@ class _Expansion:
 
     def append_to(self, scope: Scope) -> list[NodeProto]:
         entries = scope.body.node
-        nodes = [_append_copy(entries, node) for node in self._template.nodes]
+        nodes = [protos.append_copy(entries, node) for node in self._template.nodes]
         for node in nodes:
             self._adapt(node)
         for source, result in self._copies:
@@ -167,17 +160,17 @@ class _Inliner:
         self._twins: dict[Key, list[tuple[str, str]]] = {}
 
     def _sites(self, nodes: Sequence[NodeProto]) -> dict[int, Key]:
-        named = ((n, calls.called_by(n)) for n in nodes if n.op_type == self._name)
+        named = ((n, protos.called_by(n)) for n in nodes if n.op_type == self._name)
         return {id(node): key for node, key in named if key in self._targets}
 
     def _set_twins(self, space: Namespace) -> None:
         for scope in space.scopes if self._twins else ():
             for node in scope.nodes:
-                if twins := self._twins.get(calls.called_by(node)):
+                if twins := self._twins.get(protos.called_by(node)):
                     given = {attribute.name: attribute for attribute in node.attribute}
                     for twin, name in twins:
                         if name in given:
-                            _append_copy(node.attribute, given[name]).name = twin
+                            protos.append_copy(node.attribute, given[name]).name = twin
 
     def _prepare_names(self, space: Namespace, sites: dict[int, Key]) -> Namespace:
         direct = [node for node in space.root.nodes if id(node) in sites]
@@ -209,7 +202,7 @@ class _Inliner:
                     order += _Expansion(caller, node, self._templates[key]).append_to(scope)
                 protos.keep_only(scope.body.node, order)
         if caller.twins:
-            self._twins[calls.key_of(space.owner)] = caller.twins
+            self._twins[protos.key_of(space.owner)] = caller.twins
         return len(sites)
 
 

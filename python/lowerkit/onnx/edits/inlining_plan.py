@@ -9,9 +9,8 @@ import onnx.defs
 from onnx import AttributeProto, NodeProto
 
 from lowerkit.onnx import protos
-from lowerkit.onnx.edits import calls
-from lowerkit.onnx.edits.calls import Key
 from lowerkit.onnx.edits.scopes import Namespace
+from lowerkit.onnx.protos import Key
 
 MOST_NODES = 1_000_000
 MOST_BYTES = 2**31 - 1
@@ -71,7 +70,7 @@ class _Forecast:
     def _of_nodes(self, nodes: Iterable[NodeProto]) -> _Extent:
         extent = _Extent()
         for node in nodes:
-            if node.op_type == self._name and (key := calls.called_by(node)) in self._targets:
+            if node.op_type == self._name and (key := protos.called_by(node)) in self._targets:
                 extent.add(self._of_call(node, key), 1, 0)
                 continue
             extent.nodes += 1
@@ -90,7 +89,7 @@ class _Forecast:
             )
         if space.function and space.function.name == self._name:
             extent.size += space.owner.ByteSize()
-            self._bodies[calls.key_of(space.owner)] = extent
+            self._bodies[protos.key_of(space.owner)] = extent
 
 
 @functools.lru_cache(maxsize=4096)
@@ -109,8 +108,8 @@ def _new_imports(
     added: dict[Namespace, dict[str, int]] = {}
     for space in spaces:
         own, added[space] = protos.opsets_of(space.owner), {}
-        nodes = [node for scope in space.scopes for node in scope.nodes]
-        callees = {calls.called_by(n) for n in nodes if n.op_type == name} & targets.keys()
+        keys = {key for scope in space.scopes for key in scope.callees}
+        callees = {key for key in keys if key in targets}
         operators[space] = set().union(*(operators[targets[key]] for key in callees))
         for domain, op_type, version in sorted(operators[space]):
             there = own[domain] if domain in own else added[space].setdefault(domain, version)
@@ -120,8 +119,7 @@ def _new_imports(
                     f"and means something else in the caller's opset {there}"
                 )
         if space.function and space.function.name == name:
-            keys = {calls.called_by(node) for node in nodes} - callees
-            operators[space] |= {(d, op, own[d]) for d, op, _ in keys if d in own}
+            operators[space] |= {(d, op, own[d]) for d, op, _ in keys - callees if d in own}
     return added
 
 

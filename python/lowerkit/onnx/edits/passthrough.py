@@ -79,10 +79,9 @@ class Prover:
     def _drops_nothing(self, scope: Scope, node: NodeProto, frame: _Frame | None) -> bool:
         opset = scope.space.standard_opset
         if opset < _IS_TEST_GONE:
-            return any(
-                a.i if a.name == "is_test" else a.name == "ratio" and not a.f
-                for a in node.attribute
-            )
+            given = {a.name: a for a in node.attribute if not a.ref_attr_name}
+            is_test = "is_test" in given and given["is_test"].i != 0
+            return is_test or ("ratio" in given and not given["ratio"].f)
         return (
             opset < _TRAINING_MODE_CAME
             or self._is_zero(scope, _input(node, 2), frame, if_omitted=True)
@@ -95,7 +94,7 @@ class Prover:
         if protos.is_standard(node, "Identity", "Dropout"):
             is_inert = node.op_type == "Identity" or self._drops_nothing(scope, node, frame)
             return _input(node, 0) if is_inert and index == 0 else ""
-        callee = self._functions.get(calls.called_by(node))
+        callee = self._functions.get(protos.called_by(node))
         if callee is None or index >= len(callee.owner.output):
             return ""
         frame, name = _Frame(node, scope, callee, frame), callee.owner.output[index]

@@ -7,7 +7,7 @@ from onnx import ModelProto, NodeProto
 
 from lowerkit.onnx.edits import calls, retyping, scopes
 from lowerkit.onnx.edits.passthrough import Prover
-from lowerkit.onnx.edits.scopes import Namespace, Scope
+from lowerkit.onnx.edits.scopes import Cut, Namespace, Scope
 
 LM_HEAD = "Linear_lm_head", 2, 0
 
@@ -15,13 +15,6 @@ LM_HEAD = "Linear_lm_head", 2, 0
 class Removed(NamedTuple):
     done: int
     kept: int
-
-
-class _Cut(NamedTuple):
-    scope: Scope
-    node: NodeProto
-    source: str
-    result: str
 
 
 def _matches(spaces: Sequence[Namespace], text: str) -> Iterator[tuple[Scope, NodeProto]]:
@@ -34,7 +27,7 @@ def _others_are_read(scope: Scope, node: NodeProto, result: str) -> bool:
     return any(name != result and name and name in scope.uses for name in node.output[:])
 
 
-def _bypass(cuts: Sequence[_Cut]) -> None:
+def _bypass(cuts: Sequence[Cut]) -> None:
     for scope, node, source, result in cuts:
         scope.bypass(node, source, result)
     for space in {cut.scope.space for cut in cuts}:
@@ -48,7 +41,7 @@ def remove_dropout(model: ModelProto) -> Removed:
     for scope, node in _matches(spaces, "Dropout"):
         source = prover.source_of(scope, node, 0) if node.output else ""
         if source and not _others_are_read(scope, node, node.output[0]):
-            cuts.append(_Cut(scope, node, source, node.output[0]))
+            cuts.append(Cut(scope, node, source, node.output[0]))
         else:
             kept += 1
     _bypass(cuts)
@@ -70,7 +63,7 @@ def remove_function(model: ModelProto, text: str, input_id: int, output_id: int)
     # What stands inside a function that is itself removed does not matter.
     outside = [s for s in spaces if not (s.function and text in str(s.function.name))]
     found = [
-        _Cut(scope, node, _edge(node, "input", input_id), _edge(node, "output", output_id))
+        Cut(scope, node, _edge(node, "input", input_id), _edge(node, "output", output_id))
         for scope, node in (_matches(outside, text) if text else ())
     ]
     if not found:
@@ -79,7 +72,7 @@ def remove_function(model: ModelProto, text: str, input_id: int, output_id: int)
     cuts = [cut for cut in found if not _others_are_read(cut.scope, cut.node, cut.result)]
     prover = Prover(spaces)
     if real := [
-        (scope, node, source, result)
+        Cut(scope, node, source, result)
         for scope, node, source, result in cuts
         if result and prover.source_of(scope, node, output_id % len(node.output)) != source
     ]:

@@ -1,19 +1,20 @@
 """Mends the declared types downstream of a computation that is taken out."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnx import ModelProto, NodeProto, TensorProto, TypeProto, checker, shape_inference
+from onnx import ModelProto, TensorProto, TypeProto, checker, shape_inference
 
 from lowerkit.onnx import elements, protos
 from lowerkit.onnx.edits import calls
-from lowerkit.onnx.edits.calls import Key
-from lowerkit.onnx.edits.scopes import Namespace, Scope
+from lowerkit.onnx.edits.scopes import Cut, Namespace, Scope
+from lowerkit.onnx.protos import Key
 from lowerkit.onnx.storage import weights
 
-# onnx infers a function anew for each call, and recurses in C++. Past these it is not asked.
-MOST_INFERRED_NODES = 5_000_000
+# onnx infers a function anew for each call, copies the outer types for each subgraph, and recurses
+# in C++. Past these it is not asked.
+MOST_INFERENCE_STEPS = 5_000_000
 DEEPEST_CALLS = 100
 
 _INVENTED_SYMBOL = re.compile(r"unk__\d+")
@@ -27,39 +28,49 @@ def _can_infer(main: Namespace, functions: dict[Key, Namespace], order: Sequence
     for space in (*(functions[key] for key in order), main):
         callees = [functions[key] for key in calls.calls_in(space, functions)]
         size = sum(len(scope.nodes) for scope in space.scopes) + sum(sizes[c] for c in callees)
-        sizes[space] = min(size, MOST_INFERRED_NODES + 1)
+        size += sum(len(outer.definitions) for scope in space.scopes for outer in scope.around())
+        sizes[space] = min(size, MOST_INFERENCE_STEPS + 1)
         nesting = max(scope.depth for scope in space.scopes)
         depths[space] = 1 + nesting + max((depths[callee] for callee in callees), default=0)
-    return sizes[main] <= MOST_INFERRED_NODES and depths[main] <= DEEPEST_CALLS
+    return sizes[main] <= MOST_INFERENCE_STEPS and depths[main] <= DEEPEST_CALLS
+
+
+def _any_is_stale(scope: Scope, names: Iterable[str], stale: Stale) -> bool:
+    if scope.parent is None:
+        return not stale[scope].isdisjoint(names)
+    return any(name in stale[scope.home_of(name)] for name in names)
 
 
 def _spread(scope: Scope, stale: Stale, changed: set[Key]) -> bool:
     """Mark all that depends on a stale value or a changed function. True if an output does."""
-    here = stale.setdefault(scope, set())
+    here = stale[scope]
     inner: dict[int, list[Scope]] = {}
     for child in scope.children:
         inner.setdefault(id(child.holder), []).append(child)
-    for node, reads, writes in zip(scope.nodes, scope.reads, scope.writes, strict=True):
-        is_fed = any(name in stale[scope.home_of(name)] for name in reads)
-        is_stale = is_fed or bool(changed and calls.called_by(node) in changed)
+    columns = scope.nodes, scope.callees, scope.reads, scope.writes
+    for node, key, reads, writes in zip(*columns, strict=True):
+        is_fed = _any_is_stale(scope, reads, stale)
+        is_stale = is_fed or key in changed
         for child in inner.get(id(node), ()):
-            stale.setdefault(child, set()).update(child.inputs if is_fed else ())
+            stale[child].update(child.inputs if is_fed else ())
             is_stale |= _spread(child, stale, changed)
         if is_stale:
             here.update(filter(None, writes))
-    return any(name in stale[scope.home_of(name)] for name in scope.outputs)
+    return _any_is_stale(scope, scope.outputs, stale)
 
 
 def _without_weights(model: ModelProto) -> ModelProto:
     light = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
-    light.functions.extend(model.functions)
+    for function in model.functions:
+        protos.append_copy(light.functions, function)
     for field in ("node", "input", "output", "value_info", "sparse_initializer"):
-        getattr(light.graph, field).extend(getattr(model.graph, field))
+        entries = getattr(light.graph, field)
+        for entry in getattr(model.graph, field):
+            protos.append_copy(entries, entry)
     for tensor in model.graph.initializer:
         size = elements.raw_size(tensor.data_type, tensor.dims[:])
         if size is not None and size < weights.SMALLEST_WEIGHT:
-            light.graph.initializer.append(tensor)
-            weights.load_tensor(light.graph.initializer[-1])
+            weights.load_tensor(protos.append_copy(light.graph.initializer, tensor))
         else:
             light.graph.initializer.add(
                 name=tensor.name,
@@ -74,9 +85,9 @@ def _declarations(scope: Scope) -> list[Any]:
     return [*scope.body.input, *scope.body.value_info, *scope.body.output]
 
 
-def _inferred(main: Namespace, stale: Stale) -> dict[Scope, dict[str, TypeProto]]:
-    light = Namespace(_without_weights(main.model))
-    for scope, copy in zip(main.scopes, light.scopes, strict=False):
+def _inferred(scopes: Sequence[Scope], stale: Stale) -> dict[Scope, dict[str, TypeProto]]:
+    light = Namespace(_without_weights(scopes[0].space.model))
+    for scope, copy in zip(scopes, light.scopes, strict=False):
         for info in _declarations(copy):
             if info.name in stale[scope.home_of(info.name)]:
                 info.ClearField("type")
@@ -88,7 +99,7 @@ def _inferred(main: Namespace, stale: Stale) -> dict[Scope, dict[str, TypeProto]
         return {}
     return {
         scope: {i.name: i.type for i in _declarations(copy) if i.type.WhichOneof("value")}
-        for scope, copy in zip(main.scopes, result.scopes, strict=False)
+        for scope, copy in zip(scopes, result.scopes, strict=False)
     }
 
 
@@ -129,38 +140,6 @@ def _mend(scope: Scope, stale: Stale, types: dict[str, TypeProto]) -> None:
         _update(info.type, types.get(info.name))
 
 
-def replace_with_identities(
-    spaces: Sequence[Namespace], cuts: Sequence[tuple[Scope, NodeProto, str, str]]
-) -> None:
-    """Make each node an Identity from its source to its result, and keep the types true."""
-    functions = calls.by_key(spaces)
-    order = calls.callees_first(functions)
-    stale: Stale = {scope: set() for space in spaces for scope in space.scopes}
-    for scope, _, _, result in cuts:
-        stale[scope].add(result)
-    changed: set[Key] = set()
-    for key in order:
-        if _spread(functions[key].root, stale, changed):
-            changed.add(key)
-    _spread(spaces[0].root, stale, changed)
-    can_infer = _can_infer(spaces[0], functions, order)
-    for scope, node, source, result in cuts:
-        scope.make_identity(node, source, result)
-    # Any function may now be called with other types than it declares for its values.
-    for space in _reached(spaces, functions, order, stale):
-        for scope in space.scopes:
-            scope.body.ClearField("value_info")
-            for info in _declarations(scope) if scope.parent else ():
-                info.ClearField("type")
-    # The nodes that are now Identities have lost their subgraphs.
-    main = Namespace(spaces[0].model)
-    by_body = {id(scope.body): names for scope, names in stale.items()}
-    stale = {scope: by_body[id(scope.body)] for scope in main.scopes}
-    types = _inferred(main, stale) if can_infer else {}
-    for scope in main.scopes:
-        _mend(scope, stale, types.get(scope, {}))
-
-
 def _reached(
     spaces: Sequence[Namespace], functions: dict[Key, Namespace], order: Sequence[Key], stale: Stale
 ) -> set[Namespace]:
@@ -168,8 +147,53 @@ def _reached(
     fed: set[Namespace] = set()
     for space in (spaces[0], *(functions[key] for key in reversed(order))) if functions else ():
         for scope in space.scopes:
-            for node, reads in zip(scope.nodes, scope.reads, strict=True):
-                callee = functions.get(calls.called_by(node))
-                if callee and (space in fed or any(n in stale[scope.home_of(n)] for n in reads)):
+            for key, reads in zip(scope.callees, scope.reads, strict=True):
+                callee = functions.get(key)
+                if callee and (space in fed or _any_is_stale(scope, reads, stale)):
                     fed.add(callee)
     return fed | {s for s in functions.values() if any(stale[scope] for scope in s.scopes)}
+
+
+def _is_complete(declared: TypeProto) -> bool:
+    tensor = declared.tensor_type
+    return bool(tensor.HasField("shape")) and all(d.WhichOneof("value") for d in tensor.shape.dim)
+
+
+def replace_with_identities(spaces: Sequence[Namespace], cuts: Sequence[Cut]) -> None:
+    """Make each node an Identity from its source to its result, and keep the types true."""
+    functions = calls.by_key(spaces)
+    order = calls.callees_first(functions)
+    stale: Stale = {scope: set() for space in spaces for scope in space.scopes}
+    declared = {(s, i.name): i.type for s in spaces[0].scopes for i in _declarations(s)}
+    for scope, _, source, result in cuts:
+        given = declared.get((scope.home_of(source), source))
+        if given is None or given != declared.get((scope, result)) or not _is_complete(given):
+            stale[scope].add(result)
+    changed: set[Key] = set()
+    for key in order:
+        if _spread(functions[key].root, stale, changed):
+            changed.add(key)
+    _spread(spaces[0].root, stale, changed)
+    can_infer = any(stale.values()) and _can_infer(spaces[0], functions, order)
+    known: dict[Scope, dict[str, TypeProto]] = {scope: {} for scope in stale}
+    for scope, node, source, result in cuts:
+        scope.make_identity(node, source, result)
+        home = scope.home_of(source)
+        if (home, source) in declared and source not in stale[home]:
+            known[scope][result] = declared[home, source]
+    # A function has no one set of types that inference could give it.
+    for space in _reached(spaces, functions, order, stale):
+        for scope in space.scopes:
+            scope.body.ClearField("value_info")
+            for info in _declarations(scope) if scope.parent else ():
+                info.ClearField("type")
+    # The nodes that are now Identities have lost their subgraphs.
+    gone = {id(cut.node) for cut in cuts}
+    left = [
+        scope
+        for scope in spaces[0].scopes
+        if not any(id(outer.holder) in gone for outer in (scope, *scope.around()))
+    ]
+    types = _inferred(left, stale) if can_infer else {}
+    for scope in left:
+        _mend(scope, stale, known[scope] | types.get(scope, {}))

@@ -7,10 +7,12 @@ happen to a value, and `Namespace.commit` rewrites every mention and moves inner
 """
 
 import collections
+import contextlib
+import gc
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto
 
@@ -22,6 +24,15 @@ Renamer: TypeAlias = Callable[[str], str]
 # From this version on an initializer need not be an input, and one that is can be overridden.
 FREE_INITIALIZERS = 4
 _HAS_SHARDING = "device_configurations" in NodeProto.DESCRIPTOR.fields_by_name
+
+
+class Cut(NamedTuple):
+    """A node that is to go, and the input that is to stand for one of its outputs."""
+
+    scope: "Scope"
+    node: NodeProto
+    source: str
+    result: str
 
 
 class Names:
@@ -38,6 +49,19 @@ class Names:
             name = f"{wish}_{suffix}"
         self.taken.add(name)
         return name
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """An edit's index is many small lists that all live to its end, and that the collector would
+    walk again and again: a third of the time at 90,000 nodes."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _rename_list(names: Any, renamer: Renamer) -> None:
@@ -121,6 +145,10 @@ class Scope:
     @cached_property
     def writes(self) -> list[list[str]]:
         return [node.output[:] for node in self.nodes]
+
+    @cached_property
+    def callees(self) -> list[protos.Key]:
+        return list(map(protos.called_by, self.nodes))
 
     @cached_property
     def definitions(self) -> dict[str, Any]:
@@ -279,7 +307,7 @@ class Namespace:
 
     @cached_property
     def standard_opset(self) -> int:
-        owners = (self.owner, self.model, *self.model.functions)
+        owners = itertools.chain((self.owner, self.model), self.model.functions)
         return next(filter(None, (protos.opsets_of(owner).get("") for owner in owners)), 13)
 
     def import_standard_operators(self) -> None:
