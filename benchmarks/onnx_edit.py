@@ -15,11 +15,13 @@ import numpy as np
 import onnx
 import onnx_ir
 import onnxoptimizer
+import onnxruntime
 import onnxslim.third_party.onnx_graphsurgeon as surgeon
 from onnx import ModelProto, numpy_helper
 from onnx_ir.passes import common
 from onnxruntime.transformers.dynamo_onnx_helper import DynamoOnnxHelper as StockHelper
 from onnxslim.core.optimization.dead_node_elimination import dead_node_elimination
+from onnxslim.third_party.onnx_graphsurgeon.logger.logger import G_LOGGER
 
 import lowerkit
 from benchmarks import harness
@@ -69,6 +71,8 @@ def through_ir(edit: Callable[[Any], object]) -> Edit:
 
 def through_slim(edit: Callable[[Any], object]) -> Edit:
     def run(model: ModelProto) -> ModelProto:
+        onnxruntime.set_default_logger_severity(3)
+        G_LOGGER.severity = G_LOGGER.ERROR
         edit(graph := surgeon.import_onnx(model))
         return surgeon.export_onnx(graph.cleanup())
 
@@ -130,16 +134,16 @@ def rivals(nodes: int) -> dict[str, dict[str, Edit]]:
 
 
 def milliseconds(edits: dict[str, Edit], model: ModelProto) -> dict[str, float]:
-    """Medians, in turns and on fresh copies. A slow tool gets fewer rounds."""
+    """Median CPU times, in turns and on fresh copies. A slow tool gets fewer rounds."""
     serialized, times = model.SerializeToString(), {name: [] for name in edits}
     for _ in range(7):
         for name, edit in edits.items():
             if sum(times[name]) < SECONDS_PER_CELL:
                 copy = ModelProto.FromString(serialized)
                 gc.collect()
-                start = time.perf_counter()
+                start = time.process_time()
                 edit(copy)
-                times[name].append(time.perf_counter() - start)
+                times[name].append(time.process_time() - start)
     return {name: 1000 * statistics.median(seconds) for name, seconds in times.items()}
 
 
@@ -158,7 +162,7 @@ def in_memory_rows() -> Iterator[list[str]]:
     exported("deep", buffer := io.BytesIO())
     real = ModelProto.FromString(buffer.getvalue())
     cases = [(f"{CONVERT}, an export of {len(real.graph.node):,} nodes", CONVERT, real)]
-    cases += ((name, name, chain(NODES, name == "unroll_function")) for name in rivals(0))
+    cases += ((name, name, chain(NODES, name == "unroll_function")) for name in [*rivals(0)][1:])
     for label, name, model in cases:
         times = milliseconds(rivals(NODES)[name], model)
         ours = times["lowerkit"]
@@ -199,16 +203,16 @@ def prepare(tool: str, source: str, method: str) -> Callable[[Path], object]:
     return lambda folder: run(folder / "model.onnx")
 
 
-def file_rows(source: Path, method: str, rounds: int) -> Iterator[list[str]]:
+def file_rows(source: Path, method: str) -> Iterator[list[str]]:
     """The tools that hold the weights run one after the other, to fit in memory."""
 
     def measured(tools: list[str], rounds: int) -> dict[str, list[harness.Result]]:
         entries = {tool: harness.Rival(prepare, (tool, str(source), method)) for tool in tools}
         return harness.run_in_turns(entries, rounds)
 
-    results = measured(["copy", "lowerkit", "stock"], rounds)
-    for tool in [tool for tool in OTHERS[1:] if tool in rivals(0)[method]]:
-        results |= measured([tool], 1)
+    results = measured(["copy", "lowerkit"], 15)
+    for tool in [tool for tool in OTHERS if tool in rivals(0)[method]]:
+        results |= measured([tool], 3 if tool == "stock" else 1)
     ours = harness.median_seconds(results["lowerkit"])
     for tool, runs in results.items():
         seconds = harness.median_seconds(runs)
@@ -233,7 +237,7 @@ def file_to_file() -> None:
         harness.print_table(
             f"BERT-base from file to file, {source.stat().st_size / 1e6:.0f} MB",
             ["Edit", "Tool", "Seconds", "Of lowerkit's time", "Extra peak MB"],
-            (row for method in (CONVERT, FOLD) for row in file_rows(source, method, 5)),
+            (row for method in (CONVERT, FOLD) for row in file_rows(source, method)),
         )
 
 

@@ -92,6 +92,15 @@ def test_each_layout_to_each_other(edits, layout, external, target, tmp_path):
     assert path == source or before.items() <= kit.tree(source.parent).items()
 
 
+def test_weights_in_memory_join_those_in_the_data_file(tmp_path):
+    editor = DynamoOnnxHelper.load(kit.write(kit.weighty_model(), tmp_path / "m.onnx", "one file"))
+    editor.load_weights()
+    editor.add_initializer("new", TensorProto.FLOAT, [5000], np.ones(5000))
+    editor.save(tmp_path / "m.onnx")
+    assert (tmp_path / "m.onnx").stat().st_size < 2000
+    kit.assert_same(kit.results(tmp_path / "m.onnx"), kit.results(kit.weighty_model()))
+
+
 @pytest.mark.parametrize("external", [None, True])
 def test_a_model_from_memory_is_saved_and_left_as_it_is(external, tmp_path):
     model = kit.weighty_model()

@@ -111,7 +111,7 @@ def _new_imports(
         keys = {key for scope in space.scopes for key in scope.callees}
         callees = {key for key in keys if key in targets}
         operators[space] = set().union(*(operators[targets[key]] for key in callees))
-        for domain, op_type, version in sorted(operators[space]):
+        for domain, op_type, version in sorted(operators[space], key=repr):
             there = own[domain] if domain in own else added[space].setdefault(domain, version)
             if _definition(domain, op_type, there) != _definition(domain, op_type, version):
                 raise ValueError(

@@ -86,7 +86,7 @@ def _only_transpose_of(value: Any) -> tuple[Any, list[int]] | None:
 
 
 def _values_of(graphs: Iterable[Any]) -> list[Any]:
-    values = []
+    values: list[Any] = []
     for graph in graphs:
         values += *graph.inputs, *graph.initializers.values()
         values += (value for node in graph for value in node.outputs)

@@ -154,11 +154,16 @@ def _keep_data_files(draft: _Draft, origin: Origin, path: str) -> Contents | Non
 
 def _lay_out(model: ModelProto, origin: Origin | None, path: str, outside: bool | None) -> Contents:
     draft = _Draft(model)
+    # In a model with data files, a weight that was added or read into memory joins them.
+    joins = bool(origin and origin.data_files)
     leaves = [
-        outside is not False and bool(bulk.location or (outside and bulk.is_movable))
+        outside is not False
+        and bool(bulk.location or (bulk.is_movable and (outside or (joins and not bulk.stored))))
         for bulk in draft.bulk
     ]
-    contents = _keep_data_files(draft, origin, path) if origin and outside is None else None
+    contents = None
+    if origin and outside is None and leaves == [bool(bulk.location) for bulk in draft.bulk]:
+        contents = _keep_data_files(draft, origin, path)
     if contents is None:
         contents, name = {}, skeleton.data_file_name(path)
         if chosen := [bulk for bulk, leaving in zip(draft.bulk, leaves, strict=True) if leaving]:
