@@ -45,10 +45,12 @@ def join(segments: Iterable[Segment], size: int, threads: int, /) -> bytes: ...
 def onnx_splice(
     skeleton: bytes,
     marker: bytes,
-    fills: tuple[tuple[bytes | None, int, bytes | None, int], ...],
+    fills: tuple[
+        tuple[bytes | None, int, bytes | None, int] | tuple[None, int, None, int, int], ...
+    ],
     /,
 ) -> tuple[bytes, list[tuple[int, int]]]:
-    """Turn stubs into tensors. A fill is (dims as int64s, size, location, offset).
+    """Turn stubs into tensors. A fill is (dims as int64s, size, location, offset[, field]).
 
     Returns the model without its raw data, and the (offset, fill index) of each hole.
     """
@@ -57,3 +59,9 @@ def tosa_splice(
     skeleton: bytes, marker: bytes, sizes: tuple[int, ...], /
 ) -> tuple[bytes, list[tuple[int, int, int]]]:
     """The skeleton with offsets that suit these sizes, and each stub's (start, end, index)."""
+
+def onnx_scan(descriptor: int, size: int, marker: bytes, smallest: int, /) -> bytes:
+    """The model in a file, with a stub for all numbers that take `smallest` bytes or more.
+
+    A stub's raw_data is the marker, then its field's number, offset and size as uint64s.
+    """

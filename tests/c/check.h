@@ -33,5 +33,6 @@ void test_narrowing(const lk_kernels *kernels);
 void test_cast_tails(const lk_kernels *kernels);
 void test_packing(const lk_kernels *kernels);
 void test_writer(const lk_kernels *kernels);
+void test_onnx_scan(const lk_kernels *kernels);
 
 #endif

@@ -19,6 +19,11 @@ TARGETS: dict[str, tuple[Hook, ...]] = {
         Hook("onnxscript.rewriter._rewrite_rule", "install_rule_filter"),
         Hook("torch.onnx._internal.exporter._decomp", "install_operator_scan"),
     ),
+    # onnxruntime also puts its own folder on sys.path, and imports the module from there.
+    "onnx_helper": (
+        Hook("onnxruntime.transformers.dynamo_onnx_helper", "install"),
+        Hook("dynamo_onnx_helper", "install"),
+    ),
     "arm": (
         Hook("executorch.backends.arm.process_node", "install_nodes"),
         Hook("executorch.backends.arm._passes.fuse_constant_ops_pass", "install_folding"),
