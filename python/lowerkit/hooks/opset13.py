@@ -1,0 +1,123 @@
+"""The `opset13` target: the TorchScript exporter's lowering of operators."""
+
+import functools
+import importlib
+import inspect
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lowerkit import _C
+from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
+
+# One of these may be what is importing torch.onnx, so their names are read only when called.
+from lowerkit.onnx import graph_walks, lowering, symbolic_opset13
+
+Stock = Callable[..., Any]
+
+_OPSET = 13
+_EXPORTER = "torch.onnx._internal.torchscript_exporter"
+
+
+class _CachingInspect:
+    """Stands in for `inspect` where stock reads a function's signature at each call of it."""
+
+    def __init__(self) -> None:
+        self._signatures: weakref.WeakKeyDictionary[Stock, inspect.Signature]
+        self._signatures = weakref.WeakKeyDictionary()
+
+    def signature(self, function: Stock, **options: Any) -> inspect.Signature:
+        if options or not inspect.isfunction(function):
+            return inspect.signature(function, **options)
+        if function not in self._signatures:
+            self._signatures[function] = inspect.signature(function)
+        return self._signatures[function]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(inspect, name)
+
+
+def _exporter(name: str) -> ModuleType:
+    return importlib.import_module(f"{_EXPORTER}.{name}")
+
+
+def _replace_symbolic(patch: Patch, operator: str) -> None:
+    name = operator.removeprefix("aten::").replace("::", "_")
+    group = _exporter("registration").registry.get_function_group(operator)
+    if group is None or not group._functions.in_base(_OPSET):
+        raise SeamError(f"{operator} has no function of its own at opset {_OPSET}")
+    versions = group._functions
+    stock = versions._base[_OPSET]
+
+    @functools.wraps(stock)
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        # A reference to this can outlive the patch.
+        if not patch.is_applied:
+            return stock(*args, **kwargs)
+        patch.tally.count_call()
+        return getattr(symbolic_opset13, name)(*args, **kwargs)
+
+    def undo() -> None:
+        if versions._base[_OPSET] is serve:
+            versions.set_base(_OPSET, stock)
+
+    # Users' functions are overrides, which the registry keeps above its base.
+    patch.change(lambda: versions.set_base(_OPSET, serve), undo)
+    # Stock's helpers import from the first of these at each call, and users from the second.
+    for module in (_exporter("symbolic_opset13"), importlib.import_module("torch.onnx.symbolic_opset13")):
+        if getattr(module, name, None) is stock:
+            patch.replace(module, name, serve)
+
+
+def _replace_look_up(patch: Patch, base_opset: int) -> None:
+    registration = _exporter("registration")
+    group_type = registration._SymbolicFunctionGroup
+    require_parameters(group_type.get, "self", "opset")
+    require_mentions(group_type.get, ["_dispatch_opset_version", "_functions"])
+    require_mentions(registration.OverrideDict.__getitem__, ["_merged"])
+
+    def get(self: Any, opset: int) -> Any:
+        return _C.opset_find(self._functions._merged, opset, base_opset)
+
+    patch.replace(group_type, "get", get)
+
+
+def _replace_node_creation(patch: Patch) -> None:
+    jit_utils = _exporter("jit_utils")
+    require_parameters(jit_utils._add_op, "graph_context", "opname", "args", "outputs", "kwargs")
+    require_mentions(jit_utils.GraphContext.op, ["_add_op"])
+    require_mentions(jit_utils._add_op, ["block", "params_dict", "new_nodes", "_create_node"])
+    require_mentions(jit_utils._create_node, ["_jit_pass_onnx_node_shape_type_inference"])
+
+    def add_op(graph_context: Any, opname: str, *args: Any, outputs: int = 1, **kwargs: Any) -> Any:
+        patch.tally.count_call()
+        return _C.opset_add_node(lowering.HOST, graph_context, opname, args, outputs, kwargs)
+
+    patch.replace(jit_utils, "_add_op", add_op)
+
+
+def _replace_walks(patch: Patch) -> None:
+    utils = _exporter("utils")
+    require_parameters(utils._apply_friendly_debug_names, "graph", "params")
+    require_mentions(utils._apply_friendly_debug_names, ["unique", "kind", "setDebugName"])
+    require_parameters(utils._split_tensor_list_constants, "g", "block")
+    require_mentions(utils._split_tensor_list_constants, ["_is_constant_tensor_list"])
+
+    def split_constants(stock: Stock, g: Any, block: Any) -> None:
+        # Stock calls itself for each inner block, and those need no second search.
+        if block is not g or graph_walks.may_hold_tensor_lists(g, utils._is_constant_tensor_list):
+            stock(g, block)
+
+    patch.replace(utils, "_apply_friendly_debug_names", graph_walks.name_values)
+    patch.wrap(utils, "_split_tensor_list_constants", split_constants)
+
+
+def install(host: ModuleType, patch: Patch) -> None:
+    _exporter("symbolic_opset13")  # registers stock's functions
+    for operator, *_ in _C.opset_tables()[0]:
+        _replace_symbolic(patch, operator)
+    _replace_look_up(patch, host._constants.ONNX_BASE_OPSET)
+    _replace_node_creation(patch)
+    _replace_walks(patch)
+    patch.replace(_exporter("symbolic_helper"), "inspect", _CachingInspect())
