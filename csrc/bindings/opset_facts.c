@@ -235,21 +235,29 @@ static int tells_as_much(PyObject *inferred, PyObject *ours) {
 }
 
 /* A type that says enough is left alone, because it also has the names of its dynamic sizes. */
-FACT(shaped) {
-    PyObject *old = operands[1] == Py_None ? Py_NewRef(Py_None) : tensor_type(lowering, operands[0]);
-    PyObject *inferred = then(Py_XNewRef(old), "varyingSizes");
-    int settled = -1;
-    if (inferred) {
-        settled = old == Py_None ? 1 : tells_as_much(inferred, operands[1]);
+static int needs_no_type(const lk_lowering *lowering, PyObject *value, PyObject *ours) {
+    PyObject *inferred = sizes(lowering, &value);
+    PyObject *element = inferred ? type(lowering, &value) : NULL;
+    int enough = -1;
+    if (element) {
+        enough = element == Py_None ? 0 : tells_as_much(inferred, ours);
     }
-    PyObject *result = settled == 1 ? Py_NewRef(operands[0]) : NULL;
-    if (settled == 0) {
-        PyObject *sized = lk_call(old, "with_sizes", operands[1], NULL);
-        result = sized ? lk_call(operands[0], "setType", sized, NULL) : NULL;
-        Py_XDECREF(sized);
-    }
-    Py_XDECREF(old);
     Py_XDECREF(inferred);
+    Py_XDECREF(element);
+    return enough;
+}
+
+FACT(shaped) {
+    const int settled =
+        operands[2] == Py_None ? 1 : needs_no_type(lowering, operands[0], operands[2]);
+    if (settled != 0) {
+        return settled < 0 ? NULL : Py_NewRef(operands[0]);
+    }
+    PyObject *model = lk_call(operands[1], "type", NULL, NULL);
+    PyObject *wanted = lk_call(model, "with_sizes", operands[2], NULL);
+    PyObject *result = wanted ? lk_call(operands[0], "setType", wanted, NULL) : NULL;
+    Py_XDECREF(model);
+    Py_XDECREF(wanted);
     return result;
 }
 
@@ -344,7 +352,7 @@ const lk_fact_entry lk_facts[LK_FACT_COUNT] = {
     ENTRY(CONSTANT, 1, 1, constant),
     ENTRY(ITEMS, 1, 1, items),
     ENTRY(READERS, 1, 1, readers),
-    ENTRY(SHAPED, 2, 1, shaped),
+    ENTRY(SHAPED, 3, 1, shaped),
     ENTRY(TENSOR, 2, 0, tensor),
     ENTRY(OPSET, 0, 0, opset),
     ENTRY(SOURCE_INPUTS, 0, 0, source_inputs),

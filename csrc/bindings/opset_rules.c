@@ -172,8 +172,10 @@ static PyObject *emit(frame *scope, const lk_term *term) {
 static PyObject *call_helper(frame *scope, const lk_term *term) {
     const lk_lowering *lowering = scope->lowering;
     PyObject *list = list_of(scope, term->operands);
-    PyObject *helper =
-        list ? PyObject_GetItem(lk_host(lowering, LK_HOST_HELPERS), PyList_GetItem(list, 0)) : NULL;
+    PyObject *named = list ? PyList_GetItem(list, 0) : NULL;
+    PyObject *helper = named && PyUnicode_Check(named)
+                           ? PyObject_GetItem(lk_host(lowering, LK_HOST_HELPERS), named)
+                           : Py_XNewRef(named);
     /* The graph takes the place of the helper's name. */
     const bool ok = helper && PyList_SetItem(list, 0, Py_NewRef(lowering->context)) == 0;
     PyObject *arguments = ok ? PyList_AsTuple(list) : NULL;

@@ -79,7 +79,7 @@ extern const lk_procedure lk_unbind;
 #define CONSTANT(value) FACT(CONSTANT, value)
 #define ITEMS(value) FACT(ITEMS, value)
 #define READERS(value) FACT(READERS, value)
-#define SHAPED(value, sizes) FACT(SHAPED, value, sizes)
+#define SHAPED(value, like, sizes) FACT(SHAPED, value, like, sizes)
 #define TENSOR(data, type) FACT(TENSOR, data, type)
 #define OPSET FACT(OPSET, NULL)
 #define SOURCE_INPUTS FACT(SOURCE_INPUTS, NULL)
@@ -105,6 +105,8 @@ extern const lk_procedure lk_unbind;
 #define ALL_KNOWN(list) ALL(KNOWN(list), NOT(CONTAINS(list, NOTHING)))
 /* Reshape reads a size of 0 as "copy", and cannot infer a size beside it. */
 #define NEVER_EMPTY(sizes) ALL(ALL_KNOWN(sizes), NOT(CONTAINS(sizes, N(0))))
+/* No node depends on the type that inference gives the result. */
+#define IS_ONLY_RETURNED NOT(WITHOUT(READERS(SOURCE_OUTPUT), TEXT("prim::Return")))
 #define IS_FLOATING(type) ONE_OF(type, T(FLOAT), T(DOUBLE), T(FLOAT16), T(BFLOAT16))
 /* onnxruntime's SplitToSequence lacks the narrow integers, and ONNX's lacks bfloat16. */
 #define SPLITS_TO_SEQUENCE(value) NOT(ONE_OF(TYPE(value), T(UINT8), T(INT8), T(INT16), T(BFLOAT16)))

@@ -57,22 +57,30 @@ static const lk_procedure rounded = PROCEDURE(
          EMIT("Round", EMIT("Add", x, zero))),
     RULE("an integer is added last", OTHERWISE, EMIT("Add", EMIT("Round", x), zero)));
 
-static const lk_procedure fake_quantize = PROCEDURE(
-    "fake_quantize", TAKES(x, scale, zero, axis, low, high),
-    RULE("another float type", ONE_OF(TYPE(x), T(DOUBLE), T(FLOAT16), T(BFLOAT16)),
-         CAST(USE(fake_quantize, CAST(x, T(FLOAT)), scale, zero, axis, low, high), TYPE(x))),
-    RULE("a range within uint8", WHEN(WITHIN(0, 255), NOT(FRACTIONAL_ZERO)),
-         USE(round_trip, x, scale, zero, axis, low, high, T(UINT8))),
-    RULE("a range within int8", WHEN(WITHIN(-128, 127), NOT(FRACTIONAL_ZERO)),
-         USE(round_trip, x, scale, zero, axis, low, high, T(INT8))),
-    RULE("a wider range, or a fractional zero point", OTHERWISE, LET(type, TYPE(zero)),
-         LET(scale, USE(against, scale, x, axis)), LET(zero, USE(against, zero, x, axis)),
-         LET(level, USE(rounded, EMIT("Mul", x, EMIT("Reciprocal", scale)), zero, type)),
-         LET(floor_level, CONST_OF(low, T(FLOAT))),
+static const lk_procedure compute_levels = PROCEDURE(
+    "compute_levels", TAKES(x, scale, zero, axis, low, high),
+    RULE("always", OTHERWISE, LET(type, TYPE(zero)), LET(scale, USE(against, scale, x, axis)),
+         LET(zero, USE(against, zero, x, axis)),
+         LET(level, EMIT("Mul", x, CAST(EMIT("Reciprocal", scale), ANY(TYPE(x), T(FLOAT))))),
+         LET(level, USE(rounded, level, CAST(zero, ANY(TYPE(x), T(FLOAT))), type)),
+         LET(level, CAST(level, T(FLOAT))), LET(floor_level, CONST_OF(low, T(FLOAT))),
          /* As in torch, NaN goes to the lowest level. */
          LET(level, EMIT("Where", EMIT("Greater", level, floor_level),
                          EMIT("Min", level, CONST_OF(high, T(FLOAT))), floor_level)),
          EMIT("Mul", EMIT("Sub", level, zero), scale)));
+
+static const lk_procedure fake_quantize = PROCEDURE(
+    "fake_quantize", TAKES(x, scale, zero, axis, low, high),
+    RULE("a 16-bit float", ONE_OF(TYPE(x), T(FLOAT16), T(BFLOAT16)),
+         CAST(USE(fake_quantize, CAST(x, T(FLOAT)), scale, zero, axis, low, high), TYPE(x))),
+    RULE("a double", EQUAL(TYPE(x), T(DOUBLE)),
+         CAST(USE(compute_levels, x, scale, zero, axis, low, high), T(DOUBLE))),
+    RULE("a range within uint8", WHEN(WITHIN(0, 255), NOT(FRACTIONAL_ZERO)),
+         USE(round_trip, x, scale, zero, axis, low, high, T(UINT8))),
+    RULE("a range within int8", WHEN(WITHIN(-128, 127), NOT(FRACTIONAL_ZERO)),
+         USE(round_trip, x, scale, zero, axis, low, high, T(INT8))),
+    RULE("a wider range, or a fractional zero point", OTHERWISE,
+         USE(compute_levels, x, scale, zero, axis, low, high)));
 
 /* Stock's helper gives (the floats, the scale, the zero point, the axis). */
 #define DEQUANTIZED(value) CALL("dequantize", value)

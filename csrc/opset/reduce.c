@@ -1,4 +1,4 @@
-/* softmax, log_softmax, frobenius_norm and sum. */
+/* softmax, log_softmax, the norms and sum. */
 #include "opset/notation.h"
 
 NAME(op);
@@ -8,6 +8,8 @@ NAME(dims);
 NAME(keepdim);
 NAME(dtype);
 NAME(type);
+NAME(norm);
+NAME(order);
 
 /* An empty list means every dim, and a scalar's only dim is one that ONNX does not have. */
 #define MEANS_ALL(dims, x) ANY(UNKNOWN(dims), EQUAL(CONSTANT(dims), EMPTY_LIST), IS_SCALAR(x))
@@ -45,6 +47,18 @@ static const lk_procedure frobenius_norm = PROCEDURE(
          EMIT("Sqrt", EMIT("ReduceSum", EMIT("Mul", x, x), dims, KEEPDIMS(keepdim),
                            WITH("noop_with_empty_axes_i", N(0))))));
 
+/* torch.norm(x, "fro") is traced as this. `norm` is stock's helper, which ignores `keepdim` when
+ * it reduces every dim. */
+static const lk_procedure vector_norm = PROCEDURE(
+    "vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
+    RULE("the dim of a scalar", WHEN(dims, IS_SCALAR(x)),
+         USE(vector_norm, norm, x, order, NOTHING, keepdim, dtype)),
+    RULE("every dim, kept", WHEN(UNKNOWN(dims), keepdim, NOT(IS_SCALAR(x))),
+         LET(norm, CALL_NAMED(norm, x, order, dims, N(0), dtype)),
+         SHAPED(EMIT("Expand", norm, FILLED(EMIT("Shape", EMIT("Shape", x)), 1)), norm,
+                TIMES(RANK(x), N(1)))),
+    RULE("any other", OTHERWISE, CALL_NAMED(norm, x, order, dims, keepdim, dtype)));
+
 static const lk_procedure reduce = PROCEDURE(
     "reduce", TAKES(op, x, dims, keepdim),
     RULE("complex numbers", ONE_OF(TYPE(x), T(COMPLEX64), T(COMPLEX128)),
@@ -72,6 +86,8 @@ const lk_operator lk_reduce_operators[] = {
     SOFTMAX("aten::log_softmax", "LogSoftmax"),
     {"aten::frobenius_norm", TAKES(x, dims, DECODED(keepdim)),
      USE(frobenius_norm, x, dims, keepdim)},
+    {"aten::linalg_vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
+     USE(vector_norm, norm, x, order, dims, keepdim, dtype)},
     {"aten::sum", TAKES(x, dims, DECODED(keepdim), DECODED(dtype), op),
      USE(sum, ANY(op, TEXT("ReduceSum")), x, dims, keepdim, ONNX_TYPE(dtype))},
     {0},

@@ -37,7 +37,7 @@ static const lk_procedure run_indices = PROCEDURE(
          LET(starts, PICK(EMIT("Sub", ends, counts), kept)),
          LET(marks, EMIT("ScatterElements", FILLED(total, 0), starts,
                          FILLED(EMIT("Shape", starts), 1), AXIS(N(0)))),
-         SHAPED(PICK(kept, EMIT("Sub", RUNNING_SUM(marks), CONST(N(1)))), LIST(NOTHING))));
+         SHAPED(PICK(kept, EMIT("Sub", RUNNING_SUM(marks), CONST(N(1)))), counts, LIST(NOTHING))));
 
 static const lk_procedure gather_repeats = PROCEDURE(
     "gather_repeats", TAKES(x, repeats, dim),
@@ -46,11 +46,11 @@ static const lk_procedure gather_repeats = PROCEDURE(
          LET(counts, EMIT("Squeeze", CAST(repeats, T(INT64)))),
          LET(total, EMIT("Mul", RUNTIME_SIZE(x, CONST(dim)), counts)),
          SHAPED(EMIT("Gather", x, EMIT("Div", COUNT_TO(total), EMIT("Max", counts, CONST(N(1)))),
-                     AXIS(dim)),
+                     AXIS(dim)), x,
                 SIZES_WITH(x, dim, size))),
     RULE("a count for each", OTHERWISE,
          LET(counts, EMIT("Expand", CAST(repeats, T(INT64)), RUNTIME_SIZE(x, VECTOR(dim)))),
-         SHAPED(EMIT("Gather", x, USE(run_indices, counts), AXIS(dim)),
+         SHAPED(EMIT("Gather", x, USE(run_indices, counts), AXIS(dim)), x,
                 SIZES_WITH(x, dim, NOTHING))));
 
 static const lk_procedure flattened =

@@ -16,6 +16,7 @@ NAME(lengths);
 NAME(loose);
 NAME(aligned);
 NAME(extra);
+NAME(rest);
 
 #define PART_OF(shape, start, stop) EMIT("Slice", shape, VECTOR(start), VECTOR(stop), VECTOR(N(0)))
 
@@ -84,20 +85,32 @@ static const lk_procedure spread = PROCEDURE(
          CALL("reshape", aligned,
               JOIN(PART_OF(shape, N(0), dim), lengths, PART_OF(shape, ADD(dim, N(1)), RANK(x))))));
 
+/* A traced result falls back on its traced type. A scripted one would be left without a rank. */
+static const lk_procedure typed = PROCEDURE(
+    "typed", TAKES(item, x, target), RULE("traced, or only returned", ANY(KNOWN(RANK(SOURCE_OUTPUT)), IS_ONLY_RETURNED), item),
+    RULE("scripted", OTHERWISE, SHAPED(item, x, target)));
+
+/* The result's sizes. The one that is inferred is known only if the old dim is. */
+static const lk_procedure unflattened_sizes = PROCEDURE(
+    "unflattened_sizes", TAKES(x, dim, known),
+    RULE("always", OTHERWISE, LET(rest, SIZE(x, dim)),
+         EACH(item, WITHOUT(known, N(-1)), LET(rest, DIVIDE(rest, ANY(item, NOTHING)))),
+         REPLACED(SIZES(x), dim, EACH(item, known, ITEM(LIST(item, rest), EQUAL(item, N(-1)))))));
+
 static const lk_procedure unflatten = PROCEDURE(
     "unflatten", TAKES(x, dim, list, known),
     RULE("an unknown rank", UNKNOWN(RANK(x)), REFUSE("the input's rank must be known at export", x)),
     RULE("a computed dim, or a list of unknown length",
          ANY(UNKNOWN(CONSTANT(dim)), UNKNOWN(known)),
-         SHAPED(USE(reshape_opaquely, x, dim, list),
+         SHAPED(USE(reshape_opaquely, x, dim, list), x,
                 TIMES(ADD(SUBTRACT(RANK(x), N(1)), LENGTH(known)), NOTHING))),
     RULE("a static result",
          USE(reshape_is_fixed, x, CONSTANT(dim), REPLACED(SIZES(x), CONSTANT(dim), known)),
-         USE(reshape_opaquely, x, dim, list)),
+         USE(typed, USE(reshape_opaquely, x, dim, list), x,
+             USE(unflattened_sizes, x, CONSTANT(dim), known))),
     RULE("a dynamic or empty result", OTHERWISE, LET(dim, FROM_FRONT(CONSTANT(dim), x)),
-         SHAPED(USE(spread, x, dim, USE(explicit_lengths, x, dim, list, known), known),
-                REPLACED(SIZES(x), dim,
-                         EACH(item, known, ITEM(LIST(item, NOTHING), EQUAL(item, N(-1))))))));
+         SHAPED(USE(spread, x, dim, USE(explicit_lengths, x, dim, list, known), known), x,
+                USE(unflattened_sizes, x, dim, known))));
 
 static const lk_procedure tile_in_branches = PROCEDURE(
     "tile_in_branches", TAKES(x, list),
@@ -107,18 +120,27 @@ static const lk_procedure tile_in_branches = PROCEDURE(
          LET(aligned, CALL("pad_shape_if", EMIT("Less", extra, item), x, shape, extra)),
          EMIT("Tile", aligned, CAST(lengths, T(INT64)))));
 
-/* `extra` is how many more repeats there are than dims. */
+static const lk_procedure tiled_sizes = PROCEDURE(
+    "tiled_sizes", TAKES(x, known, extra), RULE("an unknown rank", UNKNOWN(extra), NOTHING),
+    RULE("a known rank", OTHERWISE, LET(target, ADD(TIMES(extra, N(1)), SIZES(x))),
+         LET(known, ADD(TIMES(SUBTRACT(N(0), extra), N(1)), known)),
+         EACH(at, RANGE(N(0), LENGTH(target)), MULTIPLY(ITEM(target, at), ITEM(known, at)))));
+
+/* `extra` is how many more repeats there are than dims. Stock's graph adds dims with a Reshape, and
+ * inference then gives the result the input's rank, which misleads any node after it. */
 static const lk_procedure tile = PROCEDURE(
     "tile", TAKES(x, list, known, extra),
-    RULE("no new dims, or an unknown number", NOT(POSITIVE(extra)), USE(tile_in_branches, x, list)),
-    /* Inference gives that graph's result the input's rank, which misleads any node after it. */
-    RULE("new dims on a tensor that is never empty, as the model's output",
-         WHEN(NEVER_EMPTY(SIZES(x)), NOT(WITHOUT(READERS(SOURCE_OUTPUT), TEXT("prim::Return")))),
-         USE(tile_in_branches, x, list)),
-    RULE("new dims", OTHERWISE, LET(aligned, EMIT("Unsqueeze", x, CONST(RANGE(N(0), extra)))),
-         SHAPED(EMIT("Tile", aligned, CAST(list, T(INT64))),
-                EACH(at, RANGE(N(0), LENGTH(known)),
-                     MULTIPLY(SIZE(aligned, at), ITEM(known, at))))));
+    RULE("no new dims, a scalar, or a never empty output of the model",
+         ANY(LESS(extra, N(1)), IS_SCALAR(x), LESS(LENGTH(known), N(2)),
+             ALL(NEVER_EMPTY(SIZES(x)), IS_ONLY_RETURNED)),
+         USE(typed, USE(tile_in_branches, x, list), x, USE(tiled_sizes, x, known, extra))),
+    RULE("new dims", KNOWN(extra),
+         SHAPED(EMIT("Tile", EMIT("Unsqueeze", x, CONST(RANGE(N(0), extra))), CAST(list, T(INT64))),
+                x, USE(tiled_sizes, x, known, extra))),
+    RULE("an unknown number of new dims", OTHERWISE, LET(rank, EMIT("Shape", list)),
+         LET(aligned, EMIT("Expand", x, FILLED(rank, 1))),
+         LET(extra, EMIT("Sub", EMIT("Shape", EMIT("Shape", aligned)), rank)),
+         EMIT("Tile", aligned, JOIN(FILLED(extra, 1), CAST(list, T(INT64))))));
 
 const lk_operator lk_reshape_operators[] = {
     {"aten::unflatten", TAKES(x, dim, list), USE(unflatten, x, dim, list, USE(known_items, list))},

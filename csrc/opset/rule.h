@@ -26,7 +26,7 @@ typedef enum {
     LK_TERM_EMIT,      /* a node: its operator, then inputs (an EACH gives several), attributes */
     LK_TERM_ATTRIBUTE, /* of a node: `text` with stock's type suffix, and operand 0 */
     LK_TERM_USE,       /* `procedure`, given the operands */
-    LK_TERM_CALL,      /* the Python helper that operand 0 names, given the graph and the rest */
+    LK_TERM_CALL,      /* the Python helper that operand 0 names or is, given the graph and the rest */
     LK_TERM_REFUSE,    /* an error: the cause is `text`, and the value at fault operand 0 */
     LK_TERM_DECODED,   /* an operator's parameter, operand 0, that must be a constant or None */
     LK_TERM_KIND_COUNT,
@@ -59,7 +59,7 @@ typedef enum {
     LK_FACT_CONSTANT, /* (value): the number or the list that it holds */
     LK_FACT_ITEMS,    /* (value): the values that a prim::ListConstruct packs */
     LK_FACT_READERS,  /* (value): the kinds of the nodes that use it */
-    LK_FACT_SHAPED,   /* (value, sizes): the value, its type now saying at least that much */
+    LK_FACT_SHAPED,   /* (value, a value of its dtype, sizes): it, its type saying that much */
     LK_FACT_TENSOR,   /* (number or list, lk_onnx_type) */
 
     LK_FACT_OPSET,

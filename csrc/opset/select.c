@@ -96,7 +96,7 @@ static const lk_procedure diagonal = PROCEDURE(
          LET(length, EMIT("Max", EMIT("Min", ROOM(dim1, 0), ROOM(dim2, 1)), CONST(N(0)))),
          LET(cells, EMIT("Add", UNSQUEEZE(COUNT_TO(length), N(1)), CONST(corner))),
          LET(result, EMIT("GatherND", TRANSPOSE(x, ADD(LIST(dim1, dim2), others)), cells)),
-         SHAPED(TRANSPOSE(result, ADD(RANGE(N(1), SUBTRACT(RANK(x), N(1))), LIST(N(0)))),
+         SHAPED(TRANSPOSE(result, ADD(RANGE(N(1), SUBTRACT(RANK(x), N(1))), LIST(N(0)))), x,
                 ADD(EACH(dim, others, SIZE(x, dim)), LIST(NOTHING)))));
 
 const lk_operator lk_select_operators[] = {

@@ -40,7 +40,7 @@ static const lk_procedure cut = PROCEDURE(
     /* A result without a rank would be given the traced sizes. */
     RULE("into outputs", KNOWN(known), LET(piece, AS_LIST(SPLIT(x, lengths, dim, LENGTH(known)))),
          EACH(at, RANGE(N(0), LENGTH(known)),
-              SHAPED(ITEM(piece, at), SIZES_WITH(x, dim, ITEM(known, at))))),
+              SHAPED(ITEM(piece, at), x, SIZES_WITH(x, dim, ITEM(known, at))))),
     RULE("into a sequence", SPLITS_TO_SEQUENCE(x), EMIT("SplitToSequence", x, lengths, AXIS(dim))),
     RULE("into a sequence of a type that SplitToSequence lacks", OTHERWISE,
          USE(slice_in_a_loop, x, lengths, dim, N(0))));
@@ -122,8 +122,11 @@ const lk_procedure lk_unbind = PROCEDURE(
     RULE("into outputs", KNOWN(count),
          EACH(piece, AS_LIST(SPLIT(x, CONST(TIMES(count, N(1))), dim, count)),
               SQUEEZE(piece, dim))),
-    RULE("into a sequence", SPLITS_TO_SEQUENCE(x),
+    /* Given a length, onnxruntime drops the dim but shape inference keeps it. */
+    RULE("into a sequence that the model returns", WHEN(SPLITS_TO_SEQUENCE(x), IS_ONLY_RETURNED),
          EMIT("SplitToSequence", x, CONST(N(1)), AXIS(dim), WITH("keepdims_i", N(0)))),
+    RULE("into a sequence that other nodes read", SPLITS_TO_SEQUENCE(x),
+         EMIT("SplitToSequence", x, AXIS(dim), WITH("keepdims_i", N(0)))),
     RULE("into a sequence of a type that SplitToSequence lacks", OTHERWISE,
          USE(slice_in_a_loop, x, FILLED(RUNTIME_SIZE(x, VECTOR(dim)), 1), dim, N(1))));
 
@@ -148,7 +151,7 @@ static const lk_procedure tensor_split = PROCEDURE(
          LET(bounds, ADD(EACH(at, ITEMS(by), UNSQUEEZE(at, N(0))), LIST(VECTOR(N(INT64_MAX))))),
          USE(deliver,
              EACH(at, bounds, LET(start, end), LET(end, at),
-                  SHAPED(EMIT("Slice", x, start, end, axis), SIZES_WITH(x, dim, NOTHING))),
+                  SHAPED(EMIT("Slice", x, start, end, axis), x, SIZES_WITH(x, dim, NOTHING))),
              count)),
     RULE("constant indices, into outputs", WHEN(KNOWN(count), IS_LIST(CONSTANT(by))),
          LET(end, VECTOR(N(0))),
@@ -158,7 +161,7 @@ static const lk_procedure tensor_split = PROCEDURE(
     RULE("a tensor of indices, into outputs", WHEN(KNOWN(count), EQUAL(RANK(by), N(1))),
          LET(sequence, USE(cut_at_tensor, x, by, axis, one)),
          EACH(at, RANGE(N(0), count),
-              SHAPED(EMIT("SequenceAt", sequence, CONST(at)), SIZES_WITH(x, dim, NOTHING)))),
+              SHAPED(EMIT("SequenceAt", sequence, CONST(at)), x, SIZES_WITH(x, dim, NOTHING)))),
     RULE("a tensor of indices", EQUAL(RANK(by), N(1)), USE(cut_at_tensor, x, by, axis, one)),
     RULE("constant sections of a static axis, into outputs",
          WHEN(KNOWN(count), POSITIVE(CONSTANT(by)), KNOWN(SIZE(x, dim))),
@@ -173,12 +176,19 @@ static const lk_procedure tensor_split = PROCEDURE(
                            EMIT("Tile", step, EMIT("Sub", UNSQUEEZE(by, N(0)), rest)))),
          USE(cut, x, lengths, dim, TIMES(count, NOTHING))));
 
-/* tensor_split's list is taken apart by a later node, which has the traced sizes. */
-static const lk_procedure forget_traced_sizes = PROCEDURE(
-    "forget_traced_sizes", TAKES(x, by, dim),
-    RULE("the pieces are static", WHEN(ALL_KNOWN(SIZES(x)), KNOWN(CONSTANT(by))), NOTHING),
-    RULE("the pieces vary", OTHERWISE,
-         CALL("retype_unpacked", SOURCE_OUTPUT, SIZES_WITH(x, dim, NOTHING))));
+#define TENSOR_SPLIT(count)                                                                        \
+    USE(tensor_split, x, by, dim, count, UNSQUEEZE(CONST(dim), N(0)), CONST(N(1)))
+
+/* The exporter never gives tensor_split a count: a later node takes its list apart into `known`. */
+static const lk_procedure split_for_unpacking = PROCEDURE(
+    "split_for_unpacking", TAKES(x, by, dim, count, known),
+    /* Shape inference takes a Concat of such a node's vectors to be empty. */
+    RULE("a dynamic vector whose pieces are joined again",
+         WHEN(UNKNOWN(count), EQUAL(SIZES(x), LIST(NOTHING)),
+              CONTAINS(EACH(piece, known, CONTAINS(READERS(piece), TEXT("prim::ListConstruct"))),
+                       N(1))),
+         CALL("pack_list", AS_LIST(TENSOR_SPLIT(LENGTH(known))))),
+    RULE("any other", OTHERWISE, TENSOR_SPLIT(count)));
 
 #define TAKES_CUT TAKES(x, by, DECODED(dim), DECODED(count))
 #define SPLIT_OPERATOR(name) {name, TAKES_CUT, USE(lk_split, x, by, dim, count)}
@@ -190,8 +200,9 @@ const lk_operator lk_split_operators[] = {
     SPLIT_OPERATOR("aten::unsafe_split_with_sizes"),
     {"aten::unsafe_chunk", TAKES_CUT, USE(chunk, x, by, dim, count)},
     {"aten::tensor_split", TAKES_CUT,
-     STEPS(USE(forget_traced_sizes, x, by, dim),
-           USE(tensor_split, x, by, dim, count, UNSQUEEZE(CONST(dim), N(0)), CONST(N(1))))},
+     USE(split_for_unpacking, x, by, dim, count,
+         CALL("retype_unpacked", SOURCE_OUTPUT, x, SIZES_WITH(x, dim, NOTHING),
+              ALL(ALL_KNOWN(SIZES(x)), ANY(KNOWN(CONSTANT(by)), IS_SCALAR(by)))))},
     {"aten::unbind", TAKES(x, DECODED(dim), DECODED(count)), USE(lk_unbind, x, dim, count)},
     {0},
 };

@@ -17,6 +17,7 @@ from lowerkit.onnx import graph_walks, lowering, symbolic_opset13
 Stock = Callable[..., Any]
 
 _OPSET = 13
+_VECTOR_NORM = "aten::linalg_vector_norm"
 _EXPORTER = "torch.onnx._internal.torchscript_exporter"
 
 
@@ -70,6 +71,20 @@ def _replace_symbolic(patch: Patch, operator: str) -> None:
             patch.replace(module, name, serve)
 
 
+def _mend_vector_norm(patch: Patch) -> None:
+    """It has no function at opset 13, but it is what tracing makes of a Frobenius norm."""
+    helpers = _exporter("symbolic_helper")
+    parameters = "g", "self", "ord", "dim", "keepdim", "dtype"
+    require_parameters(helpers._linalg_vector_norm_helper, *parameters)
+
+    def norm(stock: Stock, g: Any, *args: Any, **kwargs: Any) -> Any:
+        if g.opset < _OPSET or kwargs:
+            return stock(g, *args, **kwargs)
+        return lowering.lower(_VECTOR_NORM, g, stock, *args)
+
+    patch.wrap(helpers, "_linalg_vector_norm_helper", norm)
+
+
 def _replace_look_up(patch: Patch, base_opset: int) -> None:
     registration = _exporter("registration")
     group_type = registration._SymbolicFunctionGroup
@@ -116,7 +131,9 @@ def _replace_walks(patch: Patch) -> None:
 def install(host: ModuleType, patch: Patch) -> None:
     _exporter("symbolic_opset13")  # registers stock's functions
     for operator, *_ in _C.opset_tables()[0]:
-        _replace_symbolic(patch, operator)
+        if operator != _VECTOR_NORM:
+            _replace_symbolic(patch, operator)
+    _mend_vector_norm(patch)
     _replace_look_up(patch, host._constants.ONNX_BASE_OPSET)
     _replace_node_creation(patch)
     _replace_walks(patch)

@@ -47,13 +47,19 @@ def _pack_list(g: Context, values: list[Value]) -> Value:
     return g.op("prim::ListConstruct", *values).setType(torch.ListType.ofTensors())
 
 
-def _retype_unpacked(g: Context, pieces: Value | None, sizes: list[int | None] | None) -> None:
-    """Gives these sizes to the traced values that a list in the source graph is unpacked into."""
-    for use in pieces.uses() if pieces is not None and sizes is not None else ():
+def _retype_unpacked(
+    g: Context, source: Value, like: Value, sizes: list[int | None] | None, is_static: bool
+) -> list[Value]:
+    """What a list in the source graph is unpacked into. Those values have the traced sizes, which
+    stay if `is_static`, or no sizes at all."""
+    pieces: list[Value] = []
+    for use in source.uses() if source is not None and sizes is not None else ():
         if (node := use.user).kind() == "prim::ListUnpack":
-            for piece in itertools.islice(node.outputs(), node.outputsSize()):
-                if piece.isCompleteTensor():
-                    piece.setType(piece.type().with_sizes(sizes))
+            pieces = list(itertools.islice(node.outputs(), node.outputsSize()))
+            for piece in pieces:
+                if not (is_static and piece.isCompleteTensor()):
+                    piece.setType(like.type().with_sizes(sizes))
+    return pieces
 
 
 def _stock(module: Any, name: str) -> Callable[..., Any]:
