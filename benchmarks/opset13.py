@@ -56,10 +56,9 @@ class Uses(nn.Module):
 
 
 def quantized_stack(layer: Callable[[], nn.Module], *shape: int) -> models.Example:
-    layers = (layer() for _ in range(USES))
+    layers = (layer() for _ in range(USES // 2))
     ends = quantized.Quantize(0.1, 0, torch.quint8), quantized.DeQuantize()
-    inputs = (torch.ones(shape),)
-    return torch.jit.trace(nn.Sequential(ends[0], *layers, ends[1]).eval(), inputs), inputs
+    return nn.Sequential(ends[0], *layers, ends[1]).eval(), (torch.ones(shape),)
 
 
 def examples() -> Iterator[tuple[str, models.Example]]:
@@ -132,7 +131,9 @@ def growth_rows() -> Iterator[list[str]]:
     """The time for each call stays the same if lowering is linear in the size of the graph."""
     with lowerkit.patched("opset13"):
         for name in ("softmax", "split", "unflatten", "diagonal"):
-            sized = [(Uses(OPERATORS[name], uses), (torch.ones(4, 6),)) for uses in (USES, 10 * USES)]
+            sized = [
+                (Uses(OPERATORS[name], uses), (torch.ones(4, 6),)) for uses in (USES, 10 * USES)
+            ]
             runs = [[time_inside(f"aten::{name}", each)[0] for each in sized] for _ in range(3)]
             small, large = map(statistics.median, zip(*runs, strict=True))
             yield [name, f"{small * 1e6:.0f}", f"{large * 1e6:.0f}", f"{10 * large / small:.1f}x"]

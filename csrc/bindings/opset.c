@@ -90,9 +90,10 @@ static bool describe_procedure(PyObject *procedures, const lk_procedure *procedu
     PyObject *key = PyLong_FromVoidPtr((void *)procedure);
     const int seen = key ? PyDict_Contains(procedures, key) : -1;
     PyObject *rules = seen == 0 ? PyList_New(0) : NULL;
-    PyObject *entry = rules ? Py_BuildValue("sNO", procedure->name,
-                                            describe_terms(procedures, procedure->parameters), rules)
-                            : NULL;
+    PyObject *entry = rules
+                          ? Py_BuildValue("sNO", procedure->name,
+                                          describe_terms(procedures, procedure->parameters), rules)
+                          : NULL;
     bool ok = entry && PyDict_SetItem(procedures, key, entry) == 0;
     for (const lk_rule *rule = procedure->rules; ok && rule->body; rule++) {
         const lk_term *const parts[] = {rule->body, rule->guard, NULL};
@@ -107,8 +108,8 @@ static bool describe_procedure(PyObject *procedures, const lk_procedure *procedu
 static PyObject *describe_term(PyObject *procedures, const lk_term *term) {
 #define KIND(name) [LK_TERM_##name] = #name
     static const char *const kinds[LK_TERM_KIND_COUNT] = {
-        KIND(NAME), KIND(NOTHING),   KIND(INTEGER), KIND(TEXT), KIND(LIST),   KIND(FACT),
-        KIND(ALL),  KIND(ANY),       KIND(STEPS),   KIND(LET),  KIND(EACH),   KIND(EMIT),
+        KIND(NAME), KIND(NOTHING),   KIND(INTEGER), KIND(TEXT),   KIND(LIST),    KIND(FACT),
+        KIND(ALL),  KIND(ANY),       KIND(STEPS),   KIND(LET),    KIND(EACH),    KIND(EMIT),
         KIND(USE),  KIND(ATTRIBUTE), KIND(CALL),    KIND(REFUSE), KIND(DECODED),
     };
     const char *text = term->text;
@@ -141,7 +142,8 @@ static PyObject *describe_tables(PyObject *module, PyObject *unused) {
         }
     }
     PyObject *tables =
-        operators ? Py_BuildValue("NNi", operators, PyDict_Values(procedures), LK_MOST_NAMES) : NULL;
+        operators ? Py_BuildValue("NNi", operators, PyDict_Values(procedures), LK_MOST_NAMES)
+                  : NULL;
     Py_XDECREF(procedures);
     return tables;
 }

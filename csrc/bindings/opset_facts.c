@@ -1,8 +1,7 @@
 /* The facts that rules are guarded by and compute with. opset/rule.h says what each one means. */
 #include "bindings/opset.h"
 
-#define FACT(name)                                                                                 \
-    static PyObject *name(const lk_lowering *lowering, PyObject *const *operands)
+#define FACT(name) static PyObject *name(const lk_lowering *lowering, PyObject *const *operands)
 /* For those that need nothing from torch. */
 #define PLAIN_FACT(name, result)                                                                   \
     FACT(name) {                                                                                   \

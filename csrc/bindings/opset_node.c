@@ -14,7 +14,8 @@ PyObject *lk_get(PyObject *owner, const char *name) {
 
 PyObject *lk_call(PyObject *owner, const char *method, PyObject *first, PyObject *second) {
     PyObject *function = lk_get(owner, method);
-    PyObject *result = function ? PyObject_CallFunctionObjArgs(function, first, second, NULL) : NULL;
+    PyObject *result =
+        function ? PyObject_CallFunctionObjArgs(function, first, second, NULL) : NULL;
     Py_XDECREF(function);
     return result;
 }
@@ -46,9 +47,10 @@ static PyObject *as_value(const lk_lowering *lowering, PyObject *name, PyObject 
         return PyErr_Format(PyExc_TypeError, "an input of %U is None, and not a value", name);
     }
     PyObject *parts = Py_BuildValue("s(){sO}", "onnx::Constant", "value_z", input);
-    PyObject *constant = parts ? lk_add_node(lowering, PyTuple_GetItem(parts, 0),
-                                             PyTuple_GetItem(parts, 1), 1, PyTuple_GetItem(parts, 2))
-                               : NULL;
+    PyObject *constant = parts
+                             ? lk_add_node(lowering, PyTuple_GetItem(parts, 0),
+                                           PyTuple_GetItem(parts, 1), 1, PyTuple_GetItem(parts, 2))
+                             : NULL;
     Py_XDECREF(parts);
     return constant;
 }

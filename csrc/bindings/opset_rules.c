@@ -199,9 +199,9 @@ static PyObject *run_first_match(frame *scope, const lk_procedure *procedure) {
     for (const lk_rule *rule = procedure->rules; rule->body; rule++) {
         const int matches = holds(scope, rule->guard);
         if (matches != 0) {
-            const bool ok =
-                matches > 0 && (fired == Py_None ||
-                                lk_append(fired, Py_BuildValue("ss", procedure->name, rule->title)));
+            const bool ok = matches > 0 &&
+                            (fired == Py_None ||
+                             lk_append(fired, Py_BuildValue("ss", procedure->name, rule->title)));
             return ok ? evaluate(scope, rule->body) : NULL;
         }
     }
@@ -216,7 +216,8 @@ static PyObject *use(frame *scope, const lk_term *term) {
     frame inner = {.lowering = scope->lowering};
     bool ok = true;
     for (size_t at = 0; ok && term->operands[at]; at++) {
-        ok = bind_name(&inner, term->procedure->parameters[at], evaluate(scope, term->operands[at]));
+        ok =
+            bind_name(&inner, term->procedure->parameters[at], evaluate(scope, term->operands[at]));
     }
     PyObject *result = ok ? run_first_match(&inner, term->procedure) : NULL;
     release(&inner);

@@ -23,7 +23,10 @@ extern const lk_procedure lk_unbind;
 #define NAME(name) static const lk_term name[] = {{.kind = LK_TERM_NAME, .text = #name}}
 #define TAKES(...) TERMS(__VA_ARGS__)
 #define DECODED(name) TERM(DECODED, .operands = TERMS(name))
-#define PROCEDURE(title, takes, ...) {title, takes, (const lk_rule[]){__VA_ARGS__, {0}}}
+#define PROCEDURE(title, takes, ...)                                                               \
+    {                                                                                              \
+        title, takes, (const lk_rule[]) { __VA_ARGS__, {0} }                                       \
+    }
 #define RULE(title, guard, ...) {title, guard, STEPS(__VA_ARGS__)}
 #define WHEN(...) ALL(__VA_ARGS__)
 #define OTHERWISE NULL

@@ -30,16 +30,17 @@ static const lk_procedure clamp = PROCEDURE(
          EMIT("Clip", x, CALL_NAMED(TEXT("no_input")), CONST_OF(high, type))),
     RULE("any other range", OTHERWISE, EMIT("Clip", x, CONST_OF(low, type), CONST_OF(high, type))));
 
-static const lk_procedure float_scale = PROCEDURE(
-    "float_scale", TAKES(scale, axis),
-    RULE("a float already", ANY(KNOWN(axis), EQUAL(TYPE(scale), T(FLOAT))), scale),
-    RULE("a Python number", OTHERWISE, CAST(scale, T(FLOAT))));
+static const lk_procedure float_scale =
+    PROCEDURE("float_scale", TAKES(scale, axis),
+              RULE("a float already", ANY(KNOWN(axis), EQUAL(TYPE(scale), T(FLOAT))), scale),
+              RULE("a Python number", OTHERWISE, CAST(scale, T(FLOAT))));
 
 static const lk_procedure round_trip = PROCEDURE(
     "round_trip", TAKES(x, scale, zero, axis, low, high, type),
-    RULE("always", OTHERWISE, LET(zero, CAST(zero, type)), LET(scale, USE(float_scale, scale, axis)),
-         LET(level, USE(clamp, EMIT("QuantizeLinear", x, scale, zero, AXIS(axis)), low, high, type)),
-         EMIT("DequantizeLinear", level, scale, zero, AXIS(axis))));
+    RULE(
+        "always", OTHERWISE, LET(zero, CAST(zero, type)), LET(scale, USE(float_scale, scale, axis)),
+        LET(level, USE(clamp, EMIT("QuantizeLinear", x, scale, zero, AXIS(axis)), low, high, type)),
+        EMIT("DequantizeLinear", level, scale, zero, AXIS(axis))));
 
 /* A scale or a zero point as floats that broadcast against `x`. */
 static const lk_procedure against = PROCEDURE(
@@ -49,13 +50,14 @@ static const lk_procedure against = PROCEDURE(
          REFUSE("with this range or zero point, the input's rank must be known at export", x)),
     RULE("one for each channel", OTHERWISE,
          CALL("reshape", CAST(level, T(FLOAT)),
-              ADD(LIST(N(-1)), TIMES(SUBTRACT(SUBTRACT(RANK(x), FROM_FRONT(axis, x)), N(1)), N(1))))));
+              ADD(LIST(N(-1)),
+                  TIMES(SUBTRACT(SUBTRACT(RANK(x), FROM_FRONT(axis, x)), N(1)), N(1))))));
 
-static const lk_procedure rounded = PROCEDURE(
-    "rounded", TAKES(x, zero, type),
-    RULE("a fractional zero point is added first", IS_FLOATING(type),
-         EMIT("Round", EMIT("Add", x, zero))),
-    RULE("an integer is added last", OTHERWISE, EMIT("Add", EMIT("Round", x), zero)));
+static const lk_procedure rounded =
+    PROCEDURE("rounded", TAKES(x, zero, type),
+              RULE("a fractional zero point is added first", IS_FLOATING(type),
+                   EMIT("Round", EMIT("Add", x, zero))),
+              RULE("an integer is added last", OTHERWISE, EMIT("Add", EMIT("Round", x), zero)));
 
 static const lk_procedure compute_levels = PROCEDURE(
     "compute_levels", TAKES(x, scale, zero, axis, low, high),
@@ -98,10 +100,10 @@ static const lk_procedure float_bias = PROCEDURE(
          FLOATS(DEQUANTIZED(
              CALL("requantize_bias", bias, SCALE(x), SCALE(weight), ITEM(weight, N(3)))))));
 
-static const lk_procedure finish = PROCEDURE(
-    "finish", TAKES(x, relu, scale, zero),
-    RULE("with relu", relu, CALL("quantize", CALL("relu", x), scale, zero)),
-    RULE("without", OTHERWISE, CALL("quantize", x, scale, zero)));
+static const lk_procedure finish =
+    PROCEDURE("finish", TAKES(x, relu, scale, zero),
+              RULE("with relu", relu, CALL("quantize", CALL("relu", x), scale, zero)),
+              RULE("without", OTHERWISE, CALL("quantize", x, scale, zero)));
 
 /* Each layer runs in floats, between a DequantizeLinear and a QuantizeLinear. */
 #define LAYER(fused, outputs, call)                                                                \

@@ -33,31 +33,30 @@ static const lk_procedure normalize = PROCEDURE(
     RULE("a tensor", OTHERWISE, EMIT_NAMED(op, x, AXIS(dim))));
 
 static const lk_procedure softmax = PROCEDURE(
-    "softmax", TAKES(op, x, dim, type),
-    RULE("no dtype", UNKNOWN(type), USE(normalize, op, x, dim)),
+    "softmax", TAKES(op, x, dim, type), RULE("no dtype", UNKNOWN(type), USE(normalize, op, x, dim)),
     RULE("the input's own dtype", EQUAL(TYPE(x), type), CAST(USE(normalize, op, x, dim), type)),
     RULE("another dtype", OTHERWISE,
          USE(convert, USE(normalize, op, USE(operand, x, type), dim), type)));
 
-static const lk_procedure frobenius_norm = PROCEDURE(
-    "frobenius_norm", TAKES(x, dims, keepdim),
-    RULE("a scalar", IS_SCALAR(x), EMIT("ReduceL2", x, KEEPDIMS(N(0)))),
-    RULE("every dim", MEANS_ALL(dims, x), EMIT("ReduceL2", x, KEEPDIMS(keepdim))),
-    RULE("some dims", OTHERWISE,
-         EMIT("Sqrt", EMIT("ReduceSum", EMIT("Mul", x, x), dims, KEEPDIMS(keepdim),
-                           WITH("noop_with_empty_axes_i", N(0))))));
+static const lk_procedure frobenius_norm =
+    PROCEDURE("frobenius_norm", TAKES(x, dims, keepdim),
+              RULE("a scalar", IS_SCALAR(x), EMIT("ReduceL2", x, KEEPDIMS(N(0)))),
+              RULE("every dim", MEANS_ALL(dims, x), EMIT("ReduceL2", x, KEEPDIMS(keepdim))),
+              RULE("some dims", OTHERWISE,
+                   EMIT("Sqrt", EMIT("ReduceSum", EMIT("Mul", x, x), dims, KEEPDIMS(keepdim),
+                                     WITH("noop_with_empty_axes_i", N(0))))));
 
 /* torch.norm(x, "fro") is traced as this. `norm` is stock's helper, which ignores `keepdim` when
  * it reduces every dim. */
-static const lk_procedure vector_norm = PROCEDURE(
-    "vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
-    RULE("the dim of a scalar", WHEN(dims, IS_SCALAR(x)),
-         USE(vector_norm, norm, x, order, NOTHING, keepdim, dtype)),
-    RULE("every dim, kept", WHEN(UNKNOWN(dims), keepdim, NOT(IS_SCALAR(x))),
-         LET(norm, CALL_NAMED(norm, x, order, dims, N(0), dtype)),
-         SHAPED(EMIT("Expand", norm, FILLED(EMIT("Shape", EMIT("Shape", x)), 1)), norm,
-                TIMES(RANK(x), N(1)))),
-    RULE("any other", OTHERWISE, CALL_NAMED(norm, x, order, dims, keepdim, dtype)));
+static const lk_procedure vector_norm =
+    PROCEDURE("vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
+              RULE("the dim of a scalar", WHEN(dims, IS_SCALAR(x)),
+                   USE(vector_norm, norm, x, order, NOTHING, keepdim, dtype)),
+              RULE("every dim, kept", WHEN(UNKNOWN(dims), keepdim, NOT(IS_SCALAR(x))),
+                   LET(norm, CALL_NAMED(norm, x, order, dims, N(0), dtype)),
+                   SHAPED(EMIT("Expand", norm, FILLED(EMIT("Shape", EMIT("Shape", x)), 1)), norm,
+                          TIMES(RANK(x), N(1)))),
+              RULE("any other", OTHERWISE, CALL_NAMED(norm, x, order, dims, keepdim, dtype)));
 
 static const lk_procedure reduce = PROCEDURE(
     "reduce", TAKES(op, x, dims, keepdim),

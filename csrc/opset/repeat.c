@@ -46,8 +46,8 @@ static const lk_procedure gather_repeats = PROCEDURE(
          LET(counts, EMIT("Squeeze", CAST(repeats, T(INT64)))),
          LET(total, EMIT("Mul", RUNTIME_SIZE(x, CONST(dim)), counts)),
          SHAPED(EMIT("Gather", x, EMIT("Div", COUNT_TO(total), EMIT("Max", counts, CONST(N(1)))),
-                     AXIS(dim)), x,
-                SIZES_WITH(x, dim, size))),
+                     AXIS(dim)),
+                x, SIZES_WITH(x, dim, size))),
     RULE("a count for each", OTHERWISE,
          LET(counts, EMIT("Expand", CAST(repeats, T(INT64)), RUNTIME_SIZE(x, VECTOR(dim)))),
          SHAPED(EMIT("Gather", x, USE(run_indices, counts), AXIS(dim)), x,
@@ -64,33 +64,32 @@ static const lk_procedure expand_each = PROCEDURE(
     RULE("always", OTHERWISE, LET(size, SIZE(repeats, N(0))),
          LET(counts, UNIT_SLICES(repeats, N(0))), LET(slices, UNIT_SLICES(x, dim)),
          EMIT("Concat",
-              EACH(at, RANGE(N(0), size),
-                   LET(piece, UNSQUEEZE(ITEM(slices, at), ADD(dim, N(1)))),
+              EACH(at, RANGE(N(0), size), LET(piece, UNSQUEEZE(ITEM(slices, at), ADD(dim, N(1)))),
                    LET(head, CONST(SIZES_BEFORE)), LET(tail, CONST(SIZES_AFTER)),
                    CALL("reshape",
                         CALL("expand", piece, JOIN(head, ITEM(counts, at), tail), NOTHING),
                         CONST(SIZES_WITH(x, dim, N(-1))))),
               AXIS(dim))));
 
-static const lk_procedure broadcast_repeats = PROCEDURE(
-    "broadcast_repeats", TAKES(repeats, size),
-    RULE("a static length", KNOWN(SIZE(repeats, N(0))), repeats),
-    RULE("a dynamic length, which may be 1", OTHERWISE,
-         EMIT("Where", EMIT("Equal", CALL("size", repeats, VECTOR(N(0))), VECTOR(N(1))),
-              EMIT("Expand", repeats, size), repeats)));
+static const lk_procedure broadcast_repeats =
+    PROCEDURE("broadcast_repeats", TAKES(repeats, size),
+              RULE("a static length", KNOWN(SIZE(repeats, N(0))), repeats),
+              RULE("a dynamic length, which may be 1", OTHERWISE,
+                   EMIT("Where", EMIT("Equal", CALL("size", repeats, VECTOR(N(0))), VECTOR(N(1))),
+                        EMIT("Expand", repeats, size), repeats)));
 
-static const lk_procedure expand_in_a_loop = PROCEDURE(
-    "expand_in_a_loop", TAKES(x, repeats, dim, flatten),
-    RULE("always", OTHERWISE, LET(piece, USE(flattened, x, flatten)),
-         LET(size, UNSQUEEZE(CALL("size", piece, TENSOR(dim, T(INT64))), N(0))),
-         LET(repeats, USE(broadcast_repeats, repeats, size)),
-         LET(ones, FILLED(EMIT("Shape", repeats), 1)),
-         LET(counts, EMIT("SplitToSequence", repeats, ones, AXIS(N(0)))),
-         LET(slices, EMIT("SplitToSequence", piece, ones, AXIS(dim))),
-         EMIT("ConcatFromSequence",
-              CALL("expanding_loop", slices, counts, size, CAST(CONST(N(1)), T(BOOL)), SIZES_BEFORE,
-                   SIZES_AFTER, SIZES_WITH(x, dim, N(-1))),
-              AXIS(dim))));
+static const lk_procedure expand_in_a_loop =
+    PROCEDURE("expand_in_a_loop", TAKES(x, repeats, dim, flatten),
+              RULE("always", OTHERWISE, LET(piece, USE(flattened, x, flatten)),
+                   LET(size, UNSQUEEZE(CALL("size", piece, TENSOR(dim, T(INT64))), N(0))),
+                   LET(repeats, USE(broadcast_repeats, repeats, size)),
+                   LET(ones, FILLED(EMIT("Shape", repeats), 1)),
+                   LET(counts, EMIT("SplitToSequence", repeats, ones, AXIS(N(0)))),
+                   LET(slices, EMIT("SplitToSequence", piece, ones, AXIS(dim))),
+                   EMIT("ConcatFromSequence",
+                        CALL("expanding_loop", slices, counts, size, CAST(CONST(N(1)), T(BOOL)),
+                             SIZES_BEFORE, SIZES_AFTER, SIZES_WITH(x, dim, N(-1))),
+                        AXIS(dim))));
 
 #define SLICES_EXPAND ALL(EQUAL(RANK(repeats), N(1)), NEVER_EMPTY(OTHER_SIZES(x, dim)))
 

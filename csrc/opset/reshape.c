@@ -32,17 +32,15 @@ static const lk_procedure reshape_opaquely = PROCEDURE(
     RULE("always", OTHERWISE, LET(rank, VECTOR(RANK(x))),
          LET(dim, EMIT("Mod", EMIT("Add", rank, dim), rank)), LET(shape, EMIT("Shape", x)),
          LET(head, EMIT("Slice", shape, VECTOR(N(0)), EMIT("Reshape", dim, VECTOR(N(1))))),
-         LET(tail, EMIT("Slice", shape,
-                        EMIT("Reshape", EMIT("Add", dim, VECTOR(N(1))), VECTOR(N(1))),
-                        VECTOR(N(INT64_MAX)))),
+         LET(tail,
+             EMIT("Slice", shape, EMIT("Reshape", EMIT("Add", dim, VECTOR(N(1))), VECTOR(N(1))),
+                  VECTOR(N(INT64_MAX)))),
          CALL("reshape", x, JOIN(head, list, tail))));
 
 /* Whether that Reshape gives the same, right sizes on every run. */
 static const lk_procedure reshape_is_fixed = PROCEDURE(
-    "reshape_is_fixed", TAKES(x, dim, target),
-    RULE("a dynamic size", NOT(ALL_KNOWN(target)), N(0)),
-    RULE("a size to infer", CONTAINS(target, N(-1)),
-         ALL(KNOWN(SIZE(x, dim)), NEVER_EMPTY(target))),
+    "reshape_is_fixed", TAKES(x, dim, target), RULE("a dynamic size", NOT(ALL_KNOWN(target)), N(0)),
+    RULE("a size to infer", CONTAINS(target, N(-1)), ALL(KNOWN(SIZE(x, dim)), NEVER_EMPTY(target))),
     RULE("each 0 must copy a 0", OTHERWISE,
          NOT(CONTAINS(EACH(at, RANGE(N(0), LENGTH(target)),
                            ALL(EQUAL(ITEM(target, at), N(0)), DIFFERENT(SIZE(x, at), N(0)))),
@@ -52,16 +50,16 @@ static const lk_procedure reshape_is_fixed = PROCEDURE(
 static const lk_procedure explicit_lengths = PROCEDURE(
     "explicit_lengths", TAKES(x, dim, list, known),
     RULE("all are given", WHEN(ALL_KNOWN(known), NOT(CONTAINS(known, N(-1)))), CONST(known)),
-    RULE("one may be left to infer", OTHERWISE, LET(lengths, JOIN(list)),
-         LET(item, EMIT("ReduceProd", EMIT("Max", lengths, VECTOR(N(1))), WITH("keepdims_i", N(1)))),
-         EMIT("Where", EMIT("Less", lengths, VECTOR(N(0))),
-              EMIT("Div", RUNTIME_SIZE(x, VECTOR(dim)), item), lengths)));
+    RULE(
+        "one may be left to infer", OTHERWISE, LET(lengths, JOIN(list)),
+        LET(item, EMIT("ReduceProd", EMIT("Max", lengths, VECTOR(N(1))), WITH("keepdims_i", N(1)))),
+        EMIT("Where", EMIT("Less", lengths, VECTOR(N(0))),
+             EMIT("Div", RUNTIME_SIZE(x, VECTOR(dim)), item), lengths)));
 
 /* Gives `x` the result's rank and a 0 wherever the result has one, which is then what Reshape
  * copies for a size of 0. `loose` lists the new dims that may be 0. */
 static const lk_procedure align = PROCEDURE(
-    "align", TAKES(x, dim, lengths, extra, loose),
-    RULE("no new dims", NOT(extra), x),
+    "align", TAKES(x, dim, lengths, extra, loose), RULE("no new dims", NOT(extra), x),
     RULE("the old dim takes the place of the one that may be 0", LESS(LENGTH(loose), N(2)),
          EMIT("Unsqueeze", x,
               CONST(WITHOUT(RANGE(dim, ADD(ADD(dim, extra), N(1))),
@@ -83,11 +81,13 @@ static const lk_procedure spread = PROCEDURE(
          LET(aligned, USE(align, x, dim, lengths, SUBTRACT(LENGTH(known), N(1)), loose)),
          LET(shape, EMIT("Shape", x)),
          CALL("reshape", aligned,
-              JOIN(PART_OF(shape, N(0), dim), lengths, PART_OF(shape, ADD(dim, N(1)), RANK(x))))));
+              JOIN(PART_OF(shape, N(0), dim), lengths,
+                   PART_OF(shape, ADD(dim, N(1)), N(INT64_MAX))))));
 
 /* A traced result falls back on its traced type. A scripted one would be left without a rank. */
 static const lk_procedure typed = PROCEDURE(
-    "typed", TAKES(item, x, target), RULE("traced, or only returned", ANY(KNOWN(RANK(SOURCE_OUTPUT)), IS_ONLY_RETURNED), item),
+    "typed", TAKES(item, x, target),
+    RULE("traced, or only returned", ANY(KNOWN(RANK(SOURCE_OUTPUT)), IS_ONLY_RETURNED), item),
     RULE("scripted", OTHERWISE, SHAPED(item, x, target)));
 
 /* The result's sizes. The one that is inferred is known only if the old dim is. */
@@ -99,9 +99,9 @@ static const lk_procedure unflattened_sizes = PROCEDURE(
 
 static const lk_procedure unflatten = PROCEDURE(
     "unflatten", TAKES(x, dim, list, known),
-    RULE("an unknown rank", UNKNOWN(RANK(x)), REFUSE("the input's rank must be known at export", x)),
-    RULE("a computed dim, or a list of unknown length",
-         ANY(UNKNOWN(CONSTANT(dim)), UNKNOWN(known)),
+    RULE("an unknown rank", UNKNOWN(RANK(x)),
+         REFUSE("the input's rank must be known at export", x)),
+    RULE("a computed dim, or a list of unknown length", ANY(UNKNOWN(CONSTANT(dim)), UNKNOWN(known)),
          SHAPED(USE(reshape_opaquely, x, dim, list), x,
                 TIMES(ADD(SUBTRACT(RANK(x), N(1)), LENGTH(known)), NOTHING))),
     RULE("a static result",
@@ -134,13 +134,11 @@ static const lk_procedure tile = PROCEDURE(
          ANY(LESS(extra, N(1)), IS_SCALAR(x), LESS(LENGTH(known), N(2)),
              ALL(NEVER_EMPTY(SIZES(x)), IS_ONLY_RETURNED)),
          USE(typed, USE(tile_in_branches, x, list), x, USE(tiled_sizes, x, known, extra))),
-    RULE("new dims", KNOWN(extra),
-         SHAPED(EMIT("Tile", EMIT("Unsqueeze", x, CONST(RANGE(N(0), extra))), CAST(list, T(INT64))),
-                x, USE(tiled_sizes, x, known, extra))),
-    RULE("an unknown number of new dims", OTHERWISE, LET(rank, EMIT("Shape", list)),
+    RULE("new dims, or an unknown rank", OTHERWISE, LET(rank, EMIT("Shape", list)),
          LET(aligned, EMIT("Expand", x, FILLED(rank, 1))),
-         LET(extra, EMIT("Sub", EMIT("Shape", EMIT("Shape", aligned)), rank)),
-         EMIT("Tile", aligned, JOIN(FILLED(extra, 1), CAST(list, T(INT64))))));
+         LET(rest, EMIT("Sub", EMIT("Shape", EMIT("Shape", aligned)), rank)),
+         SHAPED(EMIT("Tile", aligned, JOIN(FILLED(rest, 1), CAST(list, T(INT64)))), x,
+                USE(tiled_sizes, x, known, extra))));
 
 const lk_operator lk_reshape_operators[] = {
     {"aten::unflatten", TAKES(x, dim, list), USE(unflatten, x, dim, list, USE(known_items, list))},

@@ -26,9 +26,9 @@ typedef enum {
     LK_TERM_EMIT,      /* a node: its operator, then inputs (an EACH gives several), attributes */
     LK_TERM_ATTRIBUTE, /* of a node: `text` with stock's type suffix, and operand 0 */
     LK_TERM_USE,       /* `procedure`, given the operands */
-    LK_TERM_CALL,      /* the Python helper that operand 0 names or is, given the graph and the rest */
-    LK_TERM_REFUSE,    /* an error: the cause is `text`, and the value at fault operand 0 */
-    LK_TERM_DECODED,   /* an operator's parameter, operand 0, that must be a constant or None */
+    LK_TERM_CALL,   /* the Python helper that operand 0 names or is, given the graph and the rest */
+    LK_TERM_REFUSE, /* an error: the cause is `text`, and the value at fault operand 0 */
+    LK_TERM_DECODED, /* an operator's parameter, operand 0, that must be a constant or None */
     LK_TERM_KIND_COUNT,
 } lk_term_kind;
 

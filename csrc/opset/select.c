@@ -26,17 +26,16 @@ static const lk_procedure nonzero = PROCEDURE(
     RULE("a tensor", OTHERWISE, TRANSPOSE(EMIT("NonZero", x), LIST(N(1), N(0)))));
 
 /* torch's promotion: an operand of lower standing counts only if it is of a higher kind. */
-static const lk_procedure standing = PROCEDURE(
-    "standing", TAKES(x), RULE("a tensor", NOT(IS_SCALAR(x)), N(2)),
-    RULE("a Python number", WHEN(ONE_OF(TYPE(x), T(BOOL), T(INT64), T(DOUBLE)), KNOWN(CONSTANT(x))),
-         N(0)),
-    RULE("a scalar tensor", OTHERWISE, N(1)));
+static const lk_procedure standing =
+    PROCEDURE("standing", TAKES(x), RULE("a tensor", NOT(IS_SCALAR(x)), N(2)),
+              RULE("a Python number",
+                   WHEN(ONE_OF(TYPE(x), T(BOOL), T(INT64), T(DOUBLE)), KNOWN(CONSTANT(x))), N(0)),
+              RULE("a scalar tensor", OTHERWISE, N(1)));
 
-static const lk_procedure own_type =
-    PROCEDURE("own_type", TAKES(x),
-              RULE("a Python float", WHEN(EQUAL(TYPE(x), T(DOUBLE)), NOT(USE(standing, x))),
-                   DEFAULT_FLOAT),
-              RULE("anything else", OTHERWISE, TYPE(x)));
+static const lk_procedure own_type = PROCEDURE(
+    "own_type", TAKES(x),
+    RULE("a Python float", WHEN(EQUAL(TYPE(x), T(DOUBLE)), NOT(USE(standing, x))), DEFAULT_FLOAT),
+    RULE("anything else", OTHERWISE, TYPE(x)));
 
 static const lk_procedure common_type = PROCEDURE(
     "common_type", TAKES(x, y),
@@ -67,29 +66,29 @@ static const lk_procedure choose = PROCEDURE(
          EMIT("Where", condition, EMIT("Expand", CAST(x, type), EMIT("Shape", condition)),
               CAST(y, type))));
 
-static const lk_procedure where = PROCEDURE(
-    "where", TAKES(condition, x, y, count),
-    RULE("a condition that is not boolean", DIFFERENT(TYPE(condition), T(BOOL)),
-         USE(where, CAST(condition, T(BOOL)), x, y, count)),
-    RULE("a condition alone", UNKNOWN(x), LET(result, USE(nonzero, condition)),
-         /* Dead, as in stock's graph, but the names that follow depend on it. */
-         CONST(N(1)), USE(lk_unbind, result, N(1), count)),
-    RULE("two operands", OTHERWISE,
-         USE(choose, condition, x, y, ANY(TYPE(SOURCE_OUTPUT), USE(common_type, x, y)),
-             EMIT("Where", condition, x, y))));
+static const lk_procedure where =
+    PROCEDURE("where", TAKES(condition, x, y, count),
+              RULE("a condition that is not boolean", DIFFERENT(TYPE(condition), T(BOOL)),
+                   USE(where, CAST(condition, T(BOOL)), x, y, count)),
+              RULE("a condition alone", UNKNOWN(x), LET(result, USE(nonzero, condition)),
+                   /* Dead, as in stock's graph, but the names that follow depend on it. */
+                   CONST(N(1)), USE(lk_unbind, result, N(1), count)),
+              RULE("two operands", OTHERWISE,
+                   USE(choose, condition, x, y, ANY(TYPE(SOURCE_OUTPUT), USE(common_type, x, y)),
+                       EMIT("Where", condition, x, y))));
 
-static const lk_procedure first_cell =
-    PROCEDURE("first_cell", TAKES(offset),
-              RULE("below the main diagonal", LESS(offset, N(0)),
-                   LIST(SUBTRACT(N(0), offset), N(0))),
-              RULE("on or above it", OTHERWISE, LIST(N(0), offset)));
+static const lk_procedure first_cell = PROCEDURE(
+    "first_cell", TAKES(offset),
+    RULE("below the main diagonal", LESS(offset, N(0)), LIST(SUBTRACT(N(0), offset), N(0))),
+    RULE("on or above it", OTHERWISE, LIST(N(0), offset)));
 
 #define ROOM(dim, at) EMIT("Sub", RUNTIME_SIZE(x, CONST(dim)), CONST(ITEM(corner, N(at))))
 
 /* Picks the cells and does no arithmetic on them, so that every value and type survives. */
 static const lk_procedure diagonal = PROCEDURE(
     "diagonal", TAKES(x, offset, dim1, dim2),
-    RULE("an unknown rank", UNKNOWN(RANK(x)), REFUSE("the input's rank must be known at export", x)),
+    RULE("an unknown rank", UNKNOWN(RANK(x)),
+         REFUSE("the input's rank must be known at export", x)),
     RULE("a known rank", OTHERWISE, LET(dim1, FROM_FRONT(dim1, x)), LET(dim2, FROM_FRONT(dim2, x)),
          LET(others, WITHOUT(WITHOUT(RANGE(N(0), RANK(x)), dim1), dim2)),
          LET(corner, USE(first_cell, offset)),

@@ -45,16 +45,16 @@ static const lk_procedure cut = PROCEDURE(
     RULE("into a sequence of a type that SplitToSequence lacks", OTHERWISE,
          USE(slice_in_a_loop, x, lengths, dim, N(0))));
 
-static const lk_procedure cut_as_listed = PROCEDURE(
-    "cut_as_listed", TAKES(x, lengths, dim, count),
-    RULE("into outputs", KNOWN(count), SPLIT(x, CONST(lengths), dim, count)),
-    RULE("into a sequence", OTHERWISE, USE(cut, x, CONST(lengths), dim, NOTHING)));
+static const lk_procedure cut_as_listed =
+    PROCEDURE("cut_as_listed", TAKES(x, lengths, dim, count),
+              RULE("into outputs", KNOWN(count), SPLIT(x, CONST(lengths), dim, count)),
+              RULE("into a sequence", OTHERWISE, USE(cut, x, CONST(lengths), dim, NOTHING)));
 
-static const lk_procedure even_lengths = PROCEDURE(
-    "even_lengths", TAKES(size, step),
-    RULE("a shorter last piece", REMAINDER(size, step),
-         ADD(TIMES(DIVIDE(size, step), step), LIST(REMAINDER(size, step)))),
-    RULE("no remainder", OTHERWISE, TIMES(DIVIDE(size, step), step)));
+static const lk_procedure even_lengths =
+    PROCEDURE("even_lengths", TAKES(size, step),
+              RULE("a shorter last piece", REMAINDER(size, step),
+                   ADD(TIMES(DIVIDE(size, step), step), LIST(REMAINDER(size, step)))),
+              RULE("no remainder", OTHERWISE, TIMES(DIVIDE(size, step), step)));
 
 /* `whole` pieces of `step`, then the rest. An input with more pieces than the model has outputs
  * leaves the lengths short of its size, so that it fails and is not cut wrongly. */
@@ -64,16 +64,16 @@ static const lk_procedure runtime_lengths =
                    JOIN(EMIT("Tile", step, whole), EMIT("Min", rest, step))));
 
 /* `trips` is the number of pieces that an empty axis gives. */
-static const lk_procedure cut_by_step = PROCEDURE(
-    "cut_by_step", TAKES(x, size, step, dim, count, known, trips),
-    RULE("into outputs", KNOWN(count), LET(whole, SUBTRACT(count, N(1))),
-         USE(cut, x, USE(runtime_lengths, size, step, VECTOR(whole)), dim,
-             ADD(TIMES(whole, known), LIST(NOTHING)))),
-    RULE("into a sequence", OTHERWISE,
-         LET(count, EMIT("Where", EMIT("Equal", size, VECTOR(N(0))), trips,
-                         CEILING(size, AT_LEAST_ONE(step)))),
-         USE(cut, x, USE(runtime_lengths, size, step, EMIT("Sub", count, VECTOR(N(1)))), dim,
-             NOTHING)));
+static const lk_procedure cut_by_step =
+    PROCEDURE("cut_by_step", TAKES(x, size, step, dim, count, known, trips),
+              RULE("into outputs", KNOWN(count), LET(whole, SUBTRACT(count, N(1))),
+                   USE(cut, x, USE(runtime_lengths, size, step, VECTOR(whole)), dim,
+                       ADD(TIMES(whole, known), LIST(NOTHING)))),
+              RULE("into a sequence", OTHERWISE,
+                   LET(count, EMIT("Where", EMIT("Equal", size, VECTOR(N(0))), trips,
+                                   CEILING(size, AT_LEAST_ONE(step)))),
+                   USE(cut, x, USE(runtime_lengths, size, step, EMIT("Sub", count, VECTOR(N(1)))),
+                       dim, NOTHING)));
 
 const lk_procedure lk_split = PROCEDURE(
     "split", TAKES(x, by, dim, count),
@@ -93,9 +93,8 @@ const lk_procedure lk_split = PROCEDURE(
               EMIT("Slice", x, start, end, axis))),
     /* Of an empty axis, torch gives one piece and SplitToSequence gives none. */
     RULE("a step that SplitToSequence cannot serve",
-         WHEN(IS_SCALAR(by),
-              ANY(ALL(KNOWN(count), KNOWN(CONSTANT(by))), NOT(SPLITS_TO_SEQUENCE(x)),
-                  ALL(NOT(POSITIVE(SIZE(x, dim))), NOT(LESS(N(1), count))))),
+         WHEN(IS_SCALAR(by), ANY(ALL(KNOWN(count), KNOWN(CONSTANT(by))), NOT(SPLITS_TO_SEQUENCE(x)),
+                                 ALL(NOT(POSITIVE(SIZE(x, dim))), NOT(LESS(N(1), count))))),
          USE(cut_by_step, x, RUNTIME_SIZE(x, VECTOR(dim)), UNSQUEEZE(by, N(0)), dim, count,
              CONSTANT(by), VECTOR(N(1)))),
     RULE("a sequence, or a type that SplitToSequence lacks",
@@ -110,8 +109,7 @@ static const lk_procedure chunk = PROCEDURE(
     RULE("an empty axis", WHEN(POSITIVE(CONSTANT(by)), EQUAL(SIZE(x, dim), N(0))),
          USE(cut_as_listed, x, TIMES(CONSTANT(by), N(0)), dim, count)),
     RULE("a static axis", WHEN(POSITIVE(CONSTANT(by)), KNOWN(SIZE(x, dim))),
-         LET(size, SIZE(x, dim)),
-         LET(step, ADD(DIVIDE(SUBTRACT(size, N(1)), CONSTANT(by)), N(1))),
+         LET(size, SIZE(x, dim)), LET(step, ADD(DIVIDE(SUBTRACT(size, N(1)), CONSTANT(by)), N(1))),
          USE(cut_as_listed, x, USE(even_lengths, size, step), dim, count)),
     RULE("a dynamic axis, or a computed number", OTHERWISE, LET(trips, UNSQUEEZE(by, N(0))),
          LET(size, RUNTIME_SIZE(x, VECTOR(dim))),
@@ -119,9 +117,9 @@ static const lk_procedure chunk = PROCEDURE(
 
 const lk_procedure lk_unbind = PROCEDURE(
     "unbind", TAKES(x, dim, count),
-    RULE("into outputs", KNOWN(count),
-         EACH(piece, AS_LIST(SPLIT(x, CONST(TIMES(count, N(1))), dim, count)),
-              SQUEEZE(piece, dim))),
+    RULE(
+        "into outputs", KNOWN(count),
+        EACH(piece, AS_LIST(SPLIT(x, CONST(TIMES(count, N(1))), dim, count)), SQUEEZE(piece, dim))),
     /* Given a length, onnxruntime drops the dim but shape inference keeps it. */
     RULE("into a sequence that the model returns", WHEN(SPLITS_TO_SEQUENCE(x), IS_ONLY_RETURNED),
          EMIT("SplitToSequence", x, CONST(N(1)), AXIS(dim), WITH("keepdims_i", N(0)))),
@@ -131,9 +129,9 @@ const lk_procedure lk_unbind = PROCEDURE(
          USE(slice_in_a_loop, x, FILLED(RUNTIME_SIZE(x, VECTOR(dim)), 1), dim, N(1))));
 
 /* The exporter takes a packed list apart by itself, and the pieces keep their types. */
-static const lk_procedure deliver = PROCEDURE(
-    "deliver", TAKES(piece, count), RULE("as outputs", KNOWN(count), piece),
-    RULE("as a list", OTHERWISE, CALL("pack_list", piece)));
+static const lk_procedure deliver =
+    PROCEDURE("deliver", TAKES(piece, count), RULE("as outputs", KNOWN(count), piece),
+              RULE("as a list", OTHERWISE, CALL("pack_list", piece)));
 
 static const lk_procedure cut_at_tensor = PROCEDURE(
     "cut_at_tensor", TAKES(x, by, axis, one),

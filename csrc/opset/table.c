@@ -3,8 +3,13 @@
 #include "opset/notation.h"
 
 const lk_operator *const lk_opset13[] = {
-    lk_reduce_operators, lk_split_operators,    lk_select_operators, lk_reshape_operators,
-    lk_repeat_operators, lk_quantize_operators, NULL,
+    lk_reduce_operators,
+    lk_split_operators,
+    lk_select_operators,
+    lk_reshape_operators,
+    lk_repeat_operators,
+    lk_quantize_operators,
+    NULL,
 };
 
 const lk_operator *lk_opset13_find(const char *name) {

@@ -1,12 +1,16 @@
 """The `opset13` target: the TorchScript exporter's lowering of operators."""
 
+import contextvars
 import functools
 import importlib
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+
+import torch
 
 from lowerkit import _C
 from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
@@ -19,6 +23,10 @@ Stock = Callable[..., Any]
 _OPSET = 13
 _VECTOR_NORM = "aten::linalg_vector_norm"
 _EXPORTER = "torch.onnx._internal.torchscript_exporter"
+_LINT = "_jit_pass_lint"
+
+# The graphs that this thread's export has checked, while it optimizes.
+_linted: contextvars.ContextVar[list[Any] | None] = contextvars.ContextVar("linted", default=None)
 
 
 class _CachingInspect:
@@ -66,7 +74,10 @@ def _replace_symbolic(patch: Patch, operator: str) -> None:
     # Users' functions are overrides, which the registry keeps above its base.
     patch.change(lambda: versions.set_base(_OPSET, serve), undo)
     # Stock's helpers import from the first of these at each call, and users from the second.
-    for module in (_exporter("symbolic_opset13"), importlib.import_module("torch.onnx.symbolic_opset13")):
+    for module in (
+        _exporter("symbolic_opset13"),
+        importlib.import_module("torch.onnx.symbolic_opset13"),
+    ):
         if getattr(module, name, None) is stock:
             patch.replace(module, name, serve)
 
@@ -128,6 +139,33 @@ def _replace_walks(patch: Patch) -> None:
     patch.wrap(utils, "_split_tensor_list_constants", split_constants)
 
 
+def _lint_each_graph_once(patch: Patch) -> None:
+    """Stock checks the graph's links after almost every pass. We check the model's graph, what the
+    symbolic functions make of it, and the final copy. Between those, only torch's passes run."""
+    utils = _exporter("utils")
+    require_mentions(utils._optimize_graph, [_LINT, "_jit_pass_onnx", "_jit_pass_canonicalize"])
+    optimize_code = inspect.unwrap(utils._optimize_graph).__code__
+
+    def optimize(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+        token = _linted.set([])
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            _linted.reset(token)
+
+    def lint(stock: Stock, graph: Any) -> None:
+        linted = _linted.get()
+        # A custom symbolic may ask for a check of its own. Frame 1 is the patch's wrapper.
+        if linted is None or sys._getframe(2).f_code is not optimize_code:
+            stock(graph)
+        elif not any(graph is other for other in linted):
+            linted.append(graph)
+            stock(graph)
+
+    patch.wrap(utils, "_optimize_graph", optimize)
+    patch.wrap(torch._C, _LINT, lint)
+
+
 def install(host: ModuleType, patch: Patch) -> None:
     _exporter("symbolic_opset13")  # registers stock's functions
     for operator, *_ in _C.opset_tables()[0]:
@@ -137,4 +175,5 @@ def install(host: ModuleType, patch: Patch) -> None:
     _replace_look_up(patch, host._constants.ONNX_BASE_OPSET)
     _replace_node_creation(patch)
     _replace_walks(patch)
+    _lint_each_graph_once(patch)
     patch.replace(_exporter("symbolic_helper"), "inspect", _CachingInspect())

@@ -38,7 +38,9 @@ def refusal(operator: str, cause: str, value: Value = None) -> Exception:
     message = f"Unsupported: ONNX export of operator {operator}: {cause}."
     has_value = isinstance(value, torch.Value)
     error: Exception = (
-        errors.SymbolicValueError(message, value) if has_value else errors.OnnxExporterError(message)
+        errors.SymbolicValueError(message, value)
+        if has_value
+        else errors.OnnxExporterError(message)
     )
     return error
 

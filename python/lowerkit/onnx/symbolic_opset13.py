@@ -25,19 +25,27 @@ def split(g: Context, self: Any, split_size_or_sizes: Any, dim: Any, _outputs: A
     return lowering.lower("aten::split", g, self, split_size_or_sizes, dim, _outputs)
 
 
-def split_with_sizes(g: Context, self: Any, split_sizes: Any, dim: Any, _outputs: Any = None) -> Any:
+def split_with_sizes(
+    g: Context, self: Any, split_sizes: Any, dim: Any, _outputs: Any = None
+) -> Any:
     return lowering.lower("aten::split_with_sizes", g, self, split_sizes, dim, _outputs)
 
 
-def unsafe_split(g: Context, self: Any, split_size_or_sizes: Any, dim: Any, _outputs: Any = None) -> Any:
+def unsafe_split(
+    g: Context, self: Any, split_size_or_sizes: Any, dim: Any, _outputs: Any = None
+) -> Any:
     return lowering.lower("aten::unsafe_split", g, self, split_size_or_sizes, dim, _outputs)
 
 
-def unsafe_split_with_sizes(g: Context, self: Any, split_sizes: Any, dim: Any, _outputs: Any = None) -> Any:
+def unsafe_split_with_sizes(
+    g: Context, self: Any, split_sizes: Any, dim: Any, _outputs: Any = None
+) -> Any:
     return lowering.lower("aten::unsafe_split_with_sizes", g, self, split_sizes, dim, _outputs)
 
 
-def tensor_split(g: Context, self: Any, indices_or_sections: Any, dim: Any, _outputs: Any = None) -> Any:
+def tensor_split(
+    g: Context, self: Any, indices_or_sections: Any, dim: Any, _outputs: Any = None
+) -> Any:
     return lowering.lower("aten::tensor_split", g, self, indices_or_sections, dim, _outputs)
 
 
@@ -53,16 +61,33 @@ def nonzero_numpy(g: Context, input: Any, _outputs: Any = None) -> Any:
     return lowering.lower("aten::nonzero_numpy", g, input, _outputs)
 
 
-def where(g: Context, condition: Any, self: Any = None, other: Any = None, _outputs: Any = None) -> Any:
+def where(
+    g: Context, condition: Any, self: Any = None, other: Any = None, _outputs: Any = None
+) -> Any:
     return lowering.lower("aten::where", g, condition, self, other, _outputs)
 
 
-def fake_quantize_per_channel_affine(g: Context, inputs: Any, scale: Any, zero_point: Any, axis: Any, quant_min: Any = -128, quant_max: Any = 127) -> Any:
+def fake_quantize_per_channel_affine(
+    g: Context,
+    inputs: Any,
+    scale: Any,
+    zero_point: Any,
+    axis: Any,
+    quant_min: Any = -128,
+    quant_max: Any = 127,
+) -> Any:
     arguments = inputs, scale, zero_point, axis, quant_min, quant_max
     return lowering.lower("aten::fake_quantize_per_channel_affine", g, *arguments)
 
 
-def fake_quantize_per_tensor_affine(g: Context, inputs: Any, scale: Any, zero_point: Any, quant_min: Any = -128, quant_max: Any = 127) -> Any:
+def fake_quantize_per_tensor_affine(
+    g: Context,
+    inputs: Any,
+    scale: Any,
+    zero_point: Any,
+    quant_min: Any = -128,
+    quant_max: Any = 127,
+) -> Any:
     arguments = inputs, scale, zero_point, quant_min, quant_max
     return lowering.lower("aten::fake_quantize_per_tensor_affine", g, *arguments)
 
@@ -75,7 +100,9 @@ def tile(g: Context, self: Any, dims: Any) -> Any:
     return lowering.lower("aten::tile", g, self, dims)
 
 
-def repeat_interleave(g: Context, self: Any, repeats: Any, dim: Any = None, output_size: Any = None) -> Any:
+def repeat_interleave(
+    g: Context, self: Any, repeats: Any, dim: Any = None, output_size: Any = None
+) -> Any:
     return lowering.lower("aten::repeat_interleave", g, self, repeats, dim)
 
 
@@ -112,7 +139,9 @@ def _named(name: str, symbolic: Symbolic) -> Symbolic:
 
 
 def _linear(name: str) -> Symbolic:
-    def symbolic(g: Context, q_input: Any, q_weight: Any, bias: Any, op_scale: Any, op_zero_point: Any) -> Any:
+    def symbolic(
+        g: Context, q_input: Any, q_weight: Any, bias: Any, op_scale: Any, op_zero_point: Any
+    ) -> Any:
         arguments = q_input, q_weight, bias, op_scale, op_zero_point
         return lowering.lower(f"quantized::{name}", g, *arguments)
 
@@ -120,7 +149,18 @@ def _linear(name: str) -> Symbolic:
 
 
 def _conv(name: str) -> Symbolic:
-    def symbolic(g: Context, q_input: Any, q_weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, groups: Any, op_scale: Any, op_zero_point: Any) -> Any:
+    def symbolic(
+        g: Context,
+        q_input: Any,
+        q_weight: Any,
+        bias: Any,
+        stride: Any,
+        padding: Any,
+        dilation: Any,
+        groups: Any,
+        op_scale: Any,
+        op_zero_point: Any,
+    ) -> Any:
         geometry = stride, padding, dilation, groups
         arguments = q_input, q_weight, bias, *geometry, op_scale, op_zero_point
         return lowering.lower(f"quantized::{name}", g, *arguments)
@@ -129,7 +169,19 @@ def _conv(name: str) -> Symbolic:
 
 
 def _conv_transpose(name: str) -> Symbolic:
-    def symbolic(g: Context, q_input: Any, q_weight: Any, bias: Any, stride: Any, padding: Any, output_padding: Any, dilation: Any, groups: Any, op_scale: Any, op_zero_point: Any) -> Any:
+    def symbolic(
+        g: Context,
+        q_input: Any,
+        q_weight: Any,
+        bias: Any,
+        stride: Any,
+        padding: Any,
+        output_padding: Any,
+        dilation: Any,
+        groups: Any,
+        op_scale: Any,
+        op_zero_point: Any,
+    ) -> Any:
         geometry = stride, padding, output_padding, dilation, groups
         arguments = q_input, q_weight, bias, *geometry, op_scale, op_zero_point
         return lowering.lower(f"quantized::{name}", g, *arguments)

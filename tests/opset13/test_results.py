@@ -1,0 +1,97 @@
+"""Exported models compute what eager PyTorch does, and keep stock's bytes where those are right."""
+
+import itertools
+
+import onnxruntime
+import pytest
+import torch
+
+import lowerkit
+from opset13 import examples, families, oracle
+from support import served_by
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# These keep graphs of stock's whose values are right, but whose outputs declare wrong sizes.
+DECLARED_AS_IN_STOCK = {"tensor_split", "tile", "chain"}
+
+
+def ours(case, **options):
+    with served_by("opset13"):
+        return oracle.export(case, **options)
+
+
+def stock_if_right(case):
+    try:
+        model = oracle.export(case)
+        oracle.assert_right(case, model)
+    except Exception:
+        return None
+    return model
+
+
+@pytest.mark.parametrize("case", examples.KEPT, ids=str)
+def test_a_right_graph_keeps_its_bytes(case):
+    model = ours(case)
+    oracle.assert_right(case, model)
+    assert model == oracle.export(case)
+
+
+@pytest.mark.parametrize("case", examples.MENDED, ids=str)
+def test_a_wrong_graph_is_mended(case):
+    oracle.assert_right(case, ours(case))
+    assert stock_if_right(case) is None
+
+
+def test_an_empty_input_does_not_reach_the_division_in_shape_inference():
+    oracle.assert_right(examples.FATAL_TO_STOCK, ours(examples.FATAL_TO_STOCK))
+
+
+@pytest.mark.parametrize(("case", "message"), examples.REFUSED, ids=lambda value: str(value)[:50])
+def test_a_refusal_names_the_operator_and_the_cause(case, message):
+    with pytest.raises(torch.onnx.errors.SymbolicValueError, match=f"aten::{message}"):
+        ours(case)
+
+
+@pytest.mark.parametrize("family", families.FAMILIES)
+def test_sweep(family):
+    for case in itertools.islice(families.cases(family), 45):
+        oracle.assert_right(case, ours(case), declared=family not in DECLARED_AS_IN_STOCK)
+
+
+@pytest.mark.parametrize("family", ["total", "split", "unbind", "unsafe_chunk", "where"])
+def test_sweep_of_bytes(family):
+    cases = itertools.islice(families.cases(family, seed=1), 20)
+    right = {case: model for case in cases if (model := stock_if_right(case))}
+    assert len(right) > 5
+    assert [str(case) for case, model in right.items() if ours(case) != model] == []
+
+
+def test_more_pieces_than_outputs_is_an_error_and_not_a_wrong_cut():
+    runner = oracle.load(ours(examples.traced("x.split(2)", ("5a",))))
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.Fail, match="Cannot split"):
+        oracle.run(runner, {"x": torch.ones(9)})
+
+
+def test_a_negative_dim_is_not_changed_for_the_other_users_of_its_constant():
+    case = examples.scripted("x.repeat_interleave(2, -1), y.softmax(-1)", (2, 3), (2, 3, 4))
+    oracle.assert_right(case, ours(case))
+
+
+@pytest.mark.parametrize("folding", [True, False])
+@pytest.mark.parametrize("targets", [("opset13",), ("opset13", "onnx")])
+def test_attention_runs_at_any_batch_and_length(targets, folding):
+    class Attend(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = torch.nn.MultiheadAttention(8, 2)
+
+        def forward(self, x):
+            return self.attention(x, x, x)
+
+    module, axes = Attend().eval().requires_grad_(False), {"x": {0: "length", 1: "batch"}}
+    options = {"input_names": ["x"], "dynamic_axes": axes, "do_constant_folding": folding}
+    with lowerkit.patched(*targets):
+        runner = oracle.load(oracle.export_module(module, (torch.ones(5, 2, 8),), **options))
+    for x in (torch.randn(5, 2, 8), torch.randn(9, 3, 8), torch.randn(1, 1, 8)):
+        oracle.assert_computes(runner, {"x": x}, module(x), tolerance=1e-4)
