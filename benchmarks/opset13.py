@@ -142,7 +142,7 @@ def growth_rows() -> Iterator[list[str]]:
 def hub_rows() -> Iterator[list[str]]:
     for name, opset, _ in torchscript.CASES[:-1]:
         results = harness.against_stock("opset13", torchscript.prepare, name, opset, rounds=1)
-        yield [f"{name} ({opset})", *harness.comparison(*results)]
+        yield [f"{name} ({opset})", harness.comparison(*results)[-1]]
 
 
 def main() -> None:
@@ -156,5 +156,5 @@ def main() -> None:
     harness.print_table("Small transformer blocks, end to end", header, rows)
     header = ["Operator", f"µs a call, {USES} calls", f"{10 * USES} calls", "Total time"]
     harness.print_table("Ten times the nodes", header, growth_rows())
-    header = ["Model (opset)", *harness.COMPARISON]
+    header = ["Model (opset)", "Same bytes"]
     harness.print_table("Hub models, with opset13 alone", header, hub_rows())

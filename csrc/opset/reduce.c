@@ -13,6 +13,8 @@ NAME(order);
 
 /* An empty list means every dim, and a scalar's only dim is one that ONNX does not have. */
 #define MEANS_ALL(dims, x) ANY(UNKNOWN(dims), EQUAL(CONSTANT(dims), EMPTY_LIST), IS_SCALAR(x))
+/* A direct caller may give a Python list. */
+#define AS_VALUE(dims) ANY(ALL(IS_LIST(dims), CONST(dims)), dims)
 #define KEEPDIMS(flag) WITH("keepdims_i", ANY(flag, N(0)))
 
 static const lk_procedure convert = PROCEDURE(
@@ -43,8 +45,8 @@ static const lk_procedure frobenius_norm =
               RULE("a scalar", IS_SCALAR(x), EMIT("ReduceL2", x, KEEPDIMS(N(0)))),
               RULE("every dim", MEANS_ALL(dims, x), EMIT("ReduceL2", x, KEEPDIMS(keepdim))),
               RULE("some dims", OTHERWISE,
-                   EMIT("Sqrt", EMIT("ReduceSum", EMIT("Mul", x, x), dims, KEEPDIMS(keepdim),
-                                     WITH("noop_with_empty_axes_i", N(0))))));
+                   EMIT("Sqrt", EMIT("ReduceSum", EMIT("Mul", x, x), AS_VALUE(dims),
+                                     KEEPDIMS(keepdim), WITH("noop_with_empty_axes_i", N(0))))));
 
 /* torch.norm(x, "fro") is traced as this. `norm` is stock's helper, which ignores `keepdim` when
  * it reduces every dim. */

@@ -130,10 +130,14 @@ static const lk_procedure tiled_sizes = PROCEDURE(
  * inference then gives the result the input's rank, which misleads any node after it. */
 static const lk_procedure tile = PROCEDURE(
     "tile", TAKES(x, list, known, extra),
-    RULE("no new dims, a scalar, or a never empty output of the model",
-         ANY(LESS(extra, N(1)), IS_SCALAR(x), LESS(LENGTH(known), N(2)),
+    RULE("no new dims, or a never empty output of the model",
+         ANY(LESS(extra, N(1)), ALL(UNKNOWN(RANK(x)), LESS(LENGTH(known), N(2))),
              ALL(NEVER_EMPTY(SIZES(x)), IS_ONLY_RETURNED)),
          USE(typed, USE(tile_in_branches, x, list), x, USE(tiled_sizes, x, known, extra))),
+    /* torch's shape inference would have Expand turn a size of 0 into 1. */
+    RULE("new dims on a tensor that is always empty", WHEN(KNOWN(extra), CONTAINS(SIZES(x), N(0))),
+         SHAPED(EMIT("Tile", EMIT("Unsqueeze", x, CONST(RANGE(N(0), extra))), CAST(list, T(INT64))),
+                x, USE(tiled_sizes, x, known, extra))),
     RULE("new dims, or an unknown rank", OTHERWISE, LET(rank, EMIT("Shape", list)),
          LET(aligned, EMIT("Expand", x, FILLED(rank, 1))),
          LET(rest, EMIT("Sub", EMIT("Shape", EMIT("Shape", aligned)), rank)),

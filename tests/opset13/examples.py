@@ -141,6 +141,7 @@ MENDED = [
     scripted("x.unflatten(int(y), [2, 3]).transpose(0, -1)", (6, 6), Input((), int64, (0, -1))),
     scripted("x.unflatten(1, [2, 3]).transpose(0, -1)", (2, 6)),
     traced("x.tile(2, 3)", (3,)),
+    traced("x.tile(2, 1, 3)", (2, 0)),
     traced("x.tile(2, 2)", ("3a",), probed=False),
     scripted(f"{ANY_RANK}; x.tile([2, 1, 2])", ("3a",)),
     traced("x.repeat_interleave(y, 0)", (2, "3a"), counts(2)),

@@ -146,9 +146,10 @@ def test_unpatch_puts_back_the_same_objects():
 
 def test_declines_when_a_seam_has_changed(monkeypatch):
     monkeypatch.setattr(jit_utils, "_add_op", lambda context, kind: None)
-    with pytest.warns(RuntimeWarning, match="leaves this to stock"), lowerkit.patched("opset13"):
-        assert lowerkit.status()["opset13"].state == "declined"
-        assert stock.softmax is FUNCTIONS["softmax"]
+    with pytest.warns(RuntimeWarning, match="leaves this to stock"):
+        lowerkit.patch("opset13")
+    assert lowerkit.status()["opset13"].state == "declined"
+    assert stock.softmax is FUNCTIONS["softmax"]
 
 
 def test_our_module_may_be_what_imports_the_host():

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 from torch.onnx._internal.torchscript_exporter import jit_utils, registration
+from torch.onnx._internal.torchscript_exporter import symbolic_opset13 as stock
 
 import lowerkit
 from lowerkit import _C
-from lowerkit.onnx import lowering
+from lowerkit.onnx import lowering, symbolic_opset13
 from support import served_by
 
 
@@ -60,6 +61,14 @@ def test_op_does_what_stocks_does(name, on_block):
     with served_by("opset13"):
         ours = outcome(CALLS[name], on_block)
     assert ours == outcome(CALLS[name], on_block)
+
+
+def test_a_direct_caller_may_give_python_values():
+    def calls(module):
+        return lambda g, x: module.unbind(g, module.frobenius_norm(g, x, [1], True), 0, 2)
+
+    assert outcome(calls(symbolic_opset13), True) == outcome(calls(stock), True)
+    assert outcome(calls(symbolic_opset13), True)[0] is list
 
 
 def test_an_input_of_none_is_refused():
