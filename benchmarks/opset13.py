@@ -151,7 +151,7 @@ def main() -> None:
     export(models.tiny())
     header = ["Operator", "Stock µs", "lowerkit µs", "Ratio", "Same bytes"]
     harness.print_table("Time in one call of a lowering function", header, function_rows())
-    rows = (row for blocks, rounds in [(12, 9), (120, 5)] for row in block_rows(blocks, rounds))
+    rows = (row for blocks, rounds in [(12, 5), (120, 5)] for row in block_rows(blocks, rounds))
     header = ["Blocks", "Targets", *harness.COMPARISON]
     harness.print_table("Small transformer blocks, end to end", header, rows)
     header = ["Operator", f"µs a call, {USES} calls", f"{10 * USES} calls", "Total time"]
