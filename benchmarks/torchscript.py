@@ -10,7 +10,8 @@ import torch
 
 from benchmarks import harness, models
 
-TARGETS = ("onnx",)
+# What `lowerkit.patch()` turns on for this exporter.
+TARGETS = ("onnx", "opset13")
 
 # Each model with its opset, and the rounds to run.
 CASES = [

@@ -46,12 +46,19 @@ static int import_numpy(PyObject *module) {
     return PyArray_ImportNumPyAPI();
 }
 
+// clang-format off
 static PyModuleDef_Slot slots[] = {
-    {Py_mod_exec, (void *)import_numpy},       {Py_mod_exec, (void *)choose_tier},
-    {Py_mod_exec, (void *)lk_add_tensor_area}, {Py_mod_exec, (void *)lk_add_dlpack_area},
-    {Py_mod_exec, (void *)lk_add_stream_area}, {Py_mod_exec, (void *)lk_add_onnx_area},
-    {Py_mod_exec, (void *)lk_add_tosa_area},   {0, NULL},
+    {Py_mod_exec, (void *)import_numpy},
+    {Py_mod_exec, (void *)choose_tier},
+    {Py_mod_exec, (void *)lk_add_tensor_area},
+    {Py_mod_exec, (void *)lk_add_dlpack_area},
+    {Py_mod_exec, (void *)lk_add_stream_area},
+    {Py_mod_exec, (void *)lk_add_onnx_area},
+    {Py_mod_exec, (void *)lk_add_tosa_area},
+    {Py_mod_exec, (void *)lk_add_opset_area},
+    {0, NULL},
 };
+// clang-format on
 
 static PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,

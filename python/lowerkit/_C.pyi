@@ -65,3 +65,30 @@ def onnx_scan(descriptor: int, size: int, marker: bytes, smallest: int, /) -> by
 
     A stub's raw_data is the marker, then its field's number, offset and size as uint64s.
     """
+
+def opset_add_node(
+    host: tuple[Any, ...],
+    g: object,
+    name: str,
+    inputs: tuple[Any, ...],
+    outputs: int,
+    attributes: dict[str, Any],
+    /,
+) -> Any:
+    """Stock's g.op. `host` is lowerkit.onnx.lowering.HOST."""
+
+def opset_lower(
+    host: tuple[Any, ...],
+    g: object,
+    operator: str,
+    arguments: tuple[Any, ...],
+    fired: list[tuple[str, str]] = ...,
+    /,
+) -> Any:
+    """Run an operator's rules. `fired` takes the procedure and the title of each that matched."""
+
+def opset_find(versions: dict[int, Any], opset: int, base_opset: int, /) -> Any:
+    """The function that serves an opset, of those registered by version, or None."""
+
+def opset_tables() -> tuple[list[Any], list[Any], int]:
+    """The operators, the procedures, and the most names that a rule may bind."""

@@ -19,6 +19,7 @@ TARGETS: dict[str, tuple[Hook, ...]] = {
         Hook("onnxscript.rewriter._rewrite_rule", "install_rule_filter"),
         Hook("torch.onnx._internal.exporter._decomp", "install_operator_scan"),
     ),
+    "opset13": (Hook("torch.onnx", "install"),),
     # onnxruntime also puts its own folder on sys.path, and imports the module from there.
     "onnx_helper": (
         Hook("onnxruntime.transformers.dynamo_onnx_helper", "install"),
