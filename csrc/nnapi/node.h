@@ -1,0 +1,126 @@
+/* A row of the operator table, and how its function reads the arguments of a node.
+ *
+ * A function checks its plain arguments before it reads a tensor. Then its refusals are reported
+ * even if the tensor comes from a node that was itself refused. */
+#ifndef LK_NNAPI_NODE_H
+#define LK_NNAPI_NODE_H
+
+#include "nnapi/graph.h"
+#include "nnapi/sizes.h"
+
+/* A dtype argument is a number of c10::ScalarType. */
+enum {
+    TORCH_INT16 = 2,
+    TORCH_INT32 = 3,
+    TORCH_INT64 = 4,
+    TORCH_FLOAT32 = 6,
+    TORCH_FLOAT64 = 7,
+    TORCH_QUINT8 = 13
+};
+
+typedef struct nn_node nn_node;
+
+enum {
+    NN_VIEW = 1,     /* the result may share the memory of the first argument */
+    NN_IN_PLACE = 2, /* the name with "_" after it writes the result to the first argument */
+    NN_SPREAD = 4,   /* the result is a list, with an item for each output */
+    NN_IN_PLACE_IF_ASKED = 8, /* the second argument is `inplace` */
+};
+
+typedef struct {
+    const char *name;
+    size_t fewest_args;
+    size_t most_args;
+    nn_tensor (*lower)(const nn_node *node);
+    /* For a result that is no tensor. Beside `lower`, it serves nodes that have only numbers. */
+    nn_value (*evaluate)(const nn_node *node);
+    int code; /* most often the opcode, for a function that serves several rows */
+    nn_fuse fuse;
+    unsigned flags;
+} nn_operator;
+
+struct nn_node {
+    nn_graph *graph;
+    nn_model *model;
+    const nn_operator *op;
+    const size_t *wires;
+    size_t count;
+};
+
+/* One table for each family. Each ends with a null name. */
+extern const nn_operator nn_activation_operators[];
+extern const nn_operator nn_arithmetic_operators[];
+extern const nn_operator nn_conv_operators[];
+extern const nn_operator nn_convert_operators[];
+extern const nn_operator nn_linear_operators[];
+extern const nn_operator nn_pool_operators[];
+extern const nn_operator nn_resize_operators[];
+extern const nn_operator nn_shape_operators[];
+extern const nn_operator nn_slice_operators[];
+extern const nn_operator nn_value_operators[];
+
+/* An argument or an item past the last is None. */
+nn_value nn_arg(const nn_node *node, size_t index);
+nn_value nn_item(const nn_node *node, nn_value list, size_t index);
+
+static inline bool nn_is_none(const nn_node *node, size_t index) {
+    return nn_arg(node, index).kind == NN_IS_NONE;
+}
+
+static inline bool nn_is_number(nn_value value) {
+    return value.kind == NN_IS_BOOL || value.kind == NN_IS_INT || value.kind == NN_IS_FLOAT;
+}
+
+/* Fails unless the value is of this kind. */
+bool nn_expect(const nn_node *node, nn_value value, nn_kind kind);
+
+nn_size nn_as_size(const nn_node *node, nn_value value);
+int64_t nn_as_int(const nn_node *node, nn_value value);
+double nn_as_real(const nn_node *node, nn_value value);
+size_t nn_as_length(const nn_node *node, nn_value list);
+nn_constant nn_as_constant(const nn_node *node, nn_value value);
+
+/* A number or a constant becomes an operand, laid out to broadcast against an `nhwc` tensor. */
+nn_tensor nn_as_tensor(const nn_node *node, nn_value value, bool nhwc);
+
+/* An axis below `rank`, counted from the front. */
+int nn_as_axis(const nn_node *node, nn_value value, int rank);
+
+int64_t nn_int_arg(const nn_node *node, size_t index);
+double nn_real_arg(const nn_node *node, size_t index);
+nn_tensor nn_tensor_arg(const nn_node *node, size_t index);
+bool nn_text_arg_is(const nn_node *node, size_t index, const char *text);
+
+/* A tensor that must have rank 4. */
+nn_tensor nn_image_arg(const nn_node *node, size_t index);
+
+/* A scale, and the zero point that follows it. */
+nn_grid nn_grid_arg(const nn_node *node, size_t index);
+
+/* The entry for the height (0) or width (1), in a list where one entry can stand for both. */
+nn_value nn_pair_item(const nn_node *node, nn_value list, size_t axis);
+
+/* Such an entry that must lie between `least` and the top of int32. */
+int64_t nn_pair_int(const nn_node *node, nn_value list, size_t axis, int64_t least);
+
+/* A list of sizes, one for each axis of a tensor. Returns how many. */
+int nn_shape_arg(const nn_node *node, size_t index, nn_size *shape);
+
+static inline nn_value nn_size_value(nn_size size) {
+    return (nn_value){.kind = NN_IS_INT, .size = size};
+}
+
+/* A new tensor of the program, which may share the memory of `viewed` if that is a tensor. */
+nn_value nn_tensor_value(nn_graph *graph, nn_tensor operand, nn_value viewed);
+
+/* Lists are built one at a time. */
+nn_value nn_new_list(const nn_node *node);
+void nn_extend(const nn_node *node, nn_value *list, nn_value item);
+
+/* The arithmetic of a node whose operands are numbers, for the table's `evaluate`. */
+nn_value nn_fold(const nn_node *node);
+
+/* Codes for arithmetic that has no opcode of its own. */
+enum { NN_FLOOR_DIV = -1, NN_REVERSED_SUB = -2 };
+
+#endif

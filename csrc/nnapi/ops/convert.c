@@ -1,0 +1,94 @@
+/* Changes of type, and operators that change nothing. */
+#include <inttypes.h>
+
+#include "nnapi/node.h"
+#include "nnapi/steps.h"
+
+static nn_tensor identity(const nn_node *node) { return nn_tensor_arg(node, 0); }
+
+static nn_value same_number(const nn_node *node) { return nn_arg(node, 0); }
+
+static nn_tensor dropout(const nn_node *node) {
+    (void)NN_CHECK(node->model, !nn_int_arg(node, 2) || nn_real_arg(node, 1) == 0,
+                   "dropout is in training mode");
+    return identity(node);
+}
+
+/* The overloads of `to` have a dtype or a tensor second, or a device and then a dtype. Only the
+ * longest has a layout in third place. */
+static nn_value target_of(const nn_node *node) {
+    const nn_value second = nn_arg(node, 1);
+    const bool is_device = second.kind == NN_IS_OPAQUE || second.kind == NN_IS_NONE;
+    const nn_value target = is_device && node->count < 8 ? nn_arg(node, 2) : second;
+    return target.kind == NN_IS_BOOL ? (nn_value){.kind = NN_IS_NONE} : target;
+}
+
+static nn_tensor cast(const nn_node *node) {
+    nn_model *model = node->model;
+    const nn_value target = target_of(node);
+    if (target.kind == NN_IS_NONE) {
+        return identity(node);
+    }
+    if (target.kind != NN_IS_INT || target.is_boxed) {
+        const nn_type type = target.kind == NN_IS_TENSOR ? nn_as_tensor(node, target, false).type
+                                                         : nn_as_constant(node, target).type;
+        return nn_cast(model, identity(node), type);
+    }
+    const int64_t dtype = nn_as_int(node, target);
+    (void)NN_CHECK(model,
+                   dtype == TORCH_FLOAT32 || dtype == TORCH_INT32 || dtype == TORCH_INT16 ||
+                       dtype == TORCH_QUINT8,
+                   "PyTorch's NNAPI loader can cast only to float32 and int32, not to the dtype "
+                   "numbered %" PRId64,
+                   dtype);
+    const nn_tensor x = identity(node);
+    if (dtype == TORCH_INT16) {
+        return nn_item_size(x.type) == 2 ? x : nn_cast(model, x, NN_QUANT16_SYMM);
+    }
+    const nn_type plain = dtype == TORCH_FLOAT32 ? NN_FLOAT : NN_INT;
+    return nn_cast(model, x, dtype == TORCH_QUINT8 ? NN_QUANT8 : plain);
+}
+
+static nn_value cast_number(const nn_node *node) {
+    nn_value number = nn_arg(node, 0);
+    const nn_value target = target_of(node);
+    if (target.kind == NN_IS_NONE) {
+        return number;
+    }
+    const int64_t dtype = nn_as_int(node, target);
+    if (dtype == TORCH_FLOAT32 || dtype == TORCH_FLOAT64) {
+        number.real = nn_as_real(node, number);
+        number.kind = NN_IS_FLOAT;
+    } else {
+        (void)NN_CHECK(node->model,
+                       number.kind == NN_IS_INT && (dtype == TORCH_INT32 || dtype == TORCH_INT64),
+                       "this cast of a size has no NNAPI lowering");
+    }
+    return number;
+}
+
+static nn_tensor quantize(const nn_node *node) {
+    (void)NN_CHECK(node->model, nn_int_arg(node, 3) == TORCH_QUINT8,
+                   "quint8 is the only quantized dtype that PyTorch's NNAPI loader takes");
+    const nn_grid grid = nn_grid_arg(node, 1);
+    return nn_quantize(node->model, identity(node), grid);
+}
+
+static nn_tensor dequantize(const nn_node *node) {
+    return nn_cast(node->model, nn_dequantize(node->model, identity(node)), NN_FLOAT);
+}
+
+const nn_operator nn_convert_operators[] = {
+    {"aten::detach", 1, 1, identity, same_number, .flags = NN_VIEW | NN_IN_PLACE},
+    {"aten::alias", 1, 1, identity, .flags = NN_VIEW},
+    {"aten::contiguous", 1, 2, identity, .flags = NN_VIEW},
+    {"aten::cpu", 1, 1, identity, .flags = NN_VIEW},
+    {"aten::clone", 1, 2, .lower = identity},
+    {"aten::dropout", 3, 3, dropout, .flags = NN_VIEW | NN_IN_PLACE},
+    {"aten::feature_dropout", 3, 3, dropout, .flags = NN_VIEW | NN_IN_PLACE},
+    {"aten::to", 3, 8, cast, cast_number, .flags = NN_VIEW},
+    {"aten::type_as", 2, 2, cast, .flags = NN_VIEW},
+    {"aten::quantize_per_tensor", 4, 4, .lower = quantize},
+    {"aten::dequantize", 1, 1, .lower = dequantize},
+    {0},
+};

@@ -1,0 +1,218 @@
+/* Lists, sizes and numbers. These emit no operation: they are worked out now, or by the script. */
+#include <math.h>
+
+#include "nnapi/node.h"
+
+static nn_value bool_value(bool truth) {
+    return (nn_value){.kind = NN_IS_BOOL, .size = nn_fixed(truth)};
+}
+
+static nn_value construct(const nn_node *node) {
+    nn_value list = nn_new_list(node);
+    for (size_t index = 0; index < node->count; index++) {
+        nn_extend(node, &list, nn_arg(node, index));
+    }
+    return list;
+}
+
+static nn_value first_arg(const nn_node *node) { return nn_arg(node, 0); }
+
+static nn_value uninitialized(const nn_node *node) {
+    (void)node;
+    return (nn_value){.kind = NN_IS_OPAQUE};
+}
+
+static nn_value get_item(const nn_node *node) {
+    const nn_value list = nn_arg(node, 0);
+    const size_t count = lk_min(nn_as_length(node, list), INT32_MAX);
+    return nn_item(node, list, (size_t)nn_as_axis(node, nn_arg(node, 1), (int)count));
+}
+
+/* A write to a tensor leaves its shape alone, and a constant's needs no operand. */
+static nn_tensor described(const nn_node *node) {
+    const nn_value value = nn_arg(node, 0);
+    nn_tensor description = {0};
+    if (value.kind == NN_IS_CONSTANT) {
+        const nn_constant constant = nn_as_constant(node, value);
+        for (; description.rank < constant.rank; description.rank++) {
+            description.shape[description.rank] = nn_fixed(constant.shape[description.rank]);
+        }
+    } else if (nn_expect(node, value, NN_IS_TENSOR)) {
+        description = NN_ITEMS(nn_live_tensor, node->graph->tensors)[value.index].operand;
+    }
+    return description;
+}
+
+static nn_value size(const nn_node *node) {
+    const nn_tensor x = described(node);
+    if (node->count == 2) {
+        return nn_size_value(x.shape[nn_as_axis(node, nn_arg(node, 1), x.rank)]);
+    }
+    nn_value list = nn_new_list(node);
+    for (int axis = 0; axis < x.rank; axis++) {
+        nn_extend(node, &list, nn_size_value(x.shape[axis]));
+    }
+    return list;
+}
+
+static nn_value dim(const nn_node *node) { return nn_size_value(nn_fixed(described(node).rank)); }
+
+static nn_value numel(const nn_node *node) {
+    const nn_tensor x = described(node);
+    return nn_size_value(nn_product(node->model, x.shape, x.rank));
+}
+
+static nn_value length(const nn_node *node) {
+    const nn_value value = nn_arg(node, 0);
+    return nn_size_value(value.kind == NN_IS_LIST ? nn_fixed((int64_t)value.list.count)
+                                                  : described(node).shape[0]);
+}
+
+static nn_value number_arg(const nn_node *node) {
+    const nn_value value = nn_arg(node, 0);
+    (void)NN_CHECK(node->model, value.kind != NN_IS_TENSOR,
+                   "it turns a tensor into a number, which NNAPI cannot do while it runs");
+    if (!nn_is_number(value)) {
+        nn_expect(node, value, NN_IS_INT);
+    }
+    return value;
+}
+
+static nn_value box(const nn_node *node) {
+    nn_value value = number_arg(node);
+    value.is_boxed = node->op->code;
+    return value;
+}
+
+static nn_value to_int(const nn_node *node) {
+    const nn_value value = number_arg(node);
+    if (value.kind != NN_IS_FLOAT) {
+        return nn_size_value(nn_as_size(node, value));
+    }
+    const bool fits = NN_CHECK(node->model, fabs(value.real) <= INT32_MAX,
+                               "the number %g is beyond int32", value.real);
+    return nn_size_value(nn_fixed(fits ? (int64_t)value.real : 0));
+}
+
+static nn_value to_float(const nn_node *node) {
+    return (nn_value){.kind = NN_IS_FLOAT, .real = nn_as_real(node, number_arg(node))};
+}
+
+enum { BELOW = 1, EQUAL = 2, ABOVE = 4 };
+
+static nn_value compare(const nn_node *node) {
+    (void)NN_CHECK(node->model,
+                   nn_arg(node, 0).kind != NN_IS_TENSOR && nn_arg(node, 1).kind != NN_IS_TENSOR,
+                   "comparing tensors has no NNAPI lowering");
+    const double a = nn_real_arg(node, 0);
+    const double b = nn_real_arg(node, 1);
+    const int unequal = a < b ? BELOW : ABOVE;
+    return bool_value(node->op->code & (a == b ? EQUAL : unequal));
+}
+
+static nn_value negate(const nn_node *node) { return bool_value(nn_int_arg(node, 0) == 0); }
+
+static nn_value is_none(const nn_node *node) {
+    nn_expect(node, nn_arg(node, nn_arg(node, 0).kind == NN_IS_LOST ? 0 : 1), NN_IS_NONE);
+    return bool_value(nn_is_none(node, 0) == node->op->code);
+}
+
+static nn_size fold_sizes(nn_model *model, int code, nn_size a, nn_size b) {
+    switch (code) {
+    case NN_ADD:
+        return nn_add(model, a, b);
+    case NN_SUB:
+        return nn_subtract(model, a, b);
+    case NN_MUL:
+        return nn_multiply(model, a, b);
+    case NN_FLOOR_DIV:
+        return nn_floor_divide(model, a, b);
+    case NN_NEG:
+        return nn_subtract(model, nn_fixed(0), a);
+    default:
+        return a;
+    }
+}
+
+static double fold_reals(nn_model *model, int code, double a, double b) {
+    switch (code) {
+    case NN_ADD:
+        return a + b;
+    case NN_SUB:
+        return a - b;
+    case NN_MUL:
+        return a * b;
+    case NN_DIV:
+        return a / b;
+    case NN_NEG:
+        return -a;
+    case NN_FLOOR:
+        return floor(a);
+    case NN_SQRT:
+        return sqrt(a);
+    default:
+        NN_REFUSE(model, "only integers can be divided with rounding");
+        return 0;
+    }
+}
+
+nn_value nn_fold(const nn_node *node) {
+    const bool is_reversed = node->op->code == NN_REVERSED_SUB;
+    int code = is_reversed ? NN_SUB : node->op->code;
+    const nn_value a = nn_arg(node, is_reversed);
+    const nn_value b = node->count > 1 ? nn_arg(node, !is_reversed) : a;
+    if (code == NN_DIV && nn_text_arg_is(node, 2, "floor")) {
+        code = NN_FLOOR_DIV;
+    } else if (code == NN_DIV && nn_text_arg_is(node, 2, "trunc")) {
+        nn_require_at_least(node->model, nn_as_size(node, a), 0, "a negative size is divided");
+        nn_require_at_least(node->model, nn_as_size(node, b), 1, "a size has a divisor below 1");
+        code = NN_FLOOR_DIV;
+    } else {
+        (void)NN_CHECK(node->model, nn_is_none(node, 2) || nn_real_arg(node, 2) == 1,
+                       "alpha has no lowering in arithmetic on sizes");
+    }
+    nn_value result = {.kind = NN_IS_INT, .is_boxed = a.is_boxed || b.is_boxed};
+    if (a.kind != NN_IS_FLOAT && b.kind != NN_IS_FLOAT && code != NN_DIV && code != NN_SQRT) {
+        const nn_size first = nn_as_size(node, a);
+        result.size = fold_sizes(node->model, code, first, nn_as_size(node, b));
+        return result;
+    }
+    const double first = nn_as_real(node, a);
+    const double second = nn_as_real(node, b);
+    result.kind = NN_IS_FLOAT;
+    result.real = result.is_boxed
+                      ? (float)fold_reals(node->model, code, (float)first, (float)second)
+                      : fold_reals(node->model, code, first, second);
+    return result;
+}
+
+const nn_operator nn_value_operators[] = {
+    {"prim::ListConstruct", 0, SIZE_MAX, .evaluate = construct},
+    {"prim::TupleConstruct", 0, SIZE_MAX, .evaluate = construct},
+    {"prim::Yield", 0, SIZE_MAX, .evaluate = construct, .flags = NN_SPREAD},
+    {"prim::ListUnpack", 1, 1, .evaluate = first_arg, .flags = NN_SPREAD},
+    {"prim::TupleUnpack", 1, 1, .evaluate = first_arg, .flags = NN_SPREAD},
+    {"prim::unchecked_cast", 1, 1, .evaluate = first_arg},
+    {"prim::Uninitialized", 0, 0, .evaluate = uninitialized},
+    {"prim::TupleIndex", 2, 2, .evaluate = get_item},
+    {"aten::__getitem__", 2, 2, .evaluate = get_item},
+    {"aten::size", 1, 2, .evaluate = size},
+    {"aten::dim", 1, 1, .evaluate = dim},
+    {"aten::numel", 1, 1, .evaluate = numel},
+    {"aten::len", 1, 1, .evaluate = length},
+    {"prim::NumToTensor", 1, 1, .evaluate = box, .code = true},
+    {"aten::ScalarImplicit", 1, 1, .evaluate = box, .code = false},
+    {"aten::Int", 1, 1, .evaluate = to_int},
+    {"aten::Float", 1, 1, .evaluate = to_float},
+    {"aten::floordiv", 2, 2, .evaluate = nn_fold, .code = NN_FLOOR_DIV},
+    {"aten::eq", 2, 2, .evaluate = compare, .code = EQUAL},
+    {"aten::ne", 2, 2, .evaluate = compare, .code = BELOW | ABOVE},
+    {"aten::lt", 2, 2, .evaluate = compare, .code = BELOW},
+    {"aten::le", 2, 2, .evaluate = compare, .code = BELOW | EQUAL},
+    {"aten::gt", 2, 2, .evaluate = compare, .code = ABOVE},
+    {"aten::ge", 2, 2, .evaluate = compare, .code = ABOVE | EQUAL},
+    {"aten::__not__", 1, 1, .evaluate = negate},
+    {"aten::__is__", 2, 2, .evaluate = is_none, .code = true},
+    {"aten::__isnot__", 2, 2, .evaluate = is_none, .code = false},
+    {0},
+};

@@ -1,0 +1,40 @@
+"""The `nnapi` target: convert_model_to_nnapi, and stock's serialize_model."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lowerkit.hooks.seams import Patch, require_mentions, require_parameters
+from lowerkit.nnapi import serializer
+
+
+def install_prepare(host: ModuleType, patch: Patch) -> None:
+    require_parameters(host.process_for_nnapi, "model", "inputs", "serializer", "return_shapes")
+    require_parameters(host._NnapiSerializer, "config", "use_int16_for_qint16")
+    require_parameters(host._NnapiSerializer.serialize_model, "self", "model", "inputs")
+    require_mentions(host.process_for_nnapi, ["_NnapiSerializer", "serialize_model", "freeze"])
+
+    class CountedSerializer(serializer._NnapiSerializer):
+        def serialize_model(self, *args: Any, **kwargs: Any) -> serializer.Serialized:
+            serialized = super().serialize_model(*args, **kwargs)
+            patch.tally.count_call()
+            return serialized
+
+    patch.replace(host, "_NnapiSerializer", CountedSerializer)
+
+
+def install_serializer(host: ModuleType, patch: Patch) -> None:
+    require_parameters(
+        host.serialize_model, "module", "inputs", "config", "return_shapes", "use_int16_for_qint16"
+    )
+
+    def serialize(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        # Stock can convert an unfrozen module that has no submodules.
+        if not serializer.is_frozen(module):
+            patch.tally.count_fallback("the module is not frozen")
+            return stock(module, *args, **kwargs)
+        serialized = serializer.serialize_model(module, *args, **kwargs)
+        patch.tally.count_call()
+        return serialized
+
+    patch.wrap(host, "serialize_model", serialize)

@@ -1,0 +1,205 @@
+"""torch.backends._nnapi.serializer, with its names and signatures, on a lowering in C."""
+
+import array
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lowerkit import _C
+from lowerkit.nnapi.codes import (
+    FLOAT,
+    INT,
+    QUANT8,
+    NNAPI_FuseCode,
+    NNAPI_OperandCode,
+    NNAPI_OperationCode,
+    OperandValueSourceType,
+    TorchScalarTypes,
+)
+from lowerkit.nnapi.errors import ConversionError, Problem
+from lowerkit.nnapi.operands import (
+    ConvPoolArgs2d,
+    DimOrder,
+    Operand,
+    approx_equal,
+    broadcast_shapes,
+    change_element,
+    fix_shape,
+    flex_name,
+    get_conv_pool_shape,
+    reverse_map_dim,
+    tensor_size,
+)
+from lowerkit.nnapi.records import Records
+from lowerkit.nnapi.sources import source_of
+from lowerkit.settings import get_num_threads
+
+__all__ = [
+    "ConvPoolArgs2d",
+    "DimOrder",
+    "NNAPI_FuseCode",
+    "NNAPI_OperandCode",
+    "NNAPI_OperationCode",
+    "Operand",
+    "OperandValueSourceType",
+    "Serialized",
+    "TorchScalarTypes",
+    "_NnapiSerializer",
+    "approx_equal",
+    "broadcast_shapes",
+    "change_element",
+    "fix_shape",
+    "flex_name",
+    "get_conv_pool_shape",
+    "reverse_map_dim",
+    "serialize_model",
+    "tensor_size",
+]
+
+_AT_INPUT, _AT_NODE, _AT_OUTPUT = range(3)
+_TEMPLATE_TYPES = {FLOAT: "float32", INT: "int32"}
+_QUANTIZED_TYPES = {QUANT8: torch.quint8, INT: torch.qint32}
+
+
+class Serialized(NamedTuple):
+    """Stock's six results."""
+
+    model: "array.array[int]"
+    weights: list[torch.Tensor]
+    input_dim_orders: list[int]
+    output_dim_orders: list[int]
+    script: list[str]  # the body of a TorchScript function of (ser_model, args)
+    output_count: int  # -1 for one tensor that is not in a tuple
+
+
+def is_frozen(module: object) -> bool:
+    """Freezing removes every attribute that it was not told to keep, this one too."""
+    return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
+
+
+def _graph_of(module: Any, input_count: int) -> Any:
+    if not is_frozen(module):
+        is_script = isinstance(module, torch.jit.ScriptModule)
+        found = "it is not frozen" if is_script else f"it is a {type(module).__name__}"
+        cause = f"{found}; pass torch.jit.freeze(torch.jit.trace(model.eval(), inputs))"
+        raise ConversionError(Problem("the module", cause))
+    graph = module.graph
+    expected = graph.param_node().outputsSize() - 1
+    if input_count != expected:
+        cause = f"it takes {expected} inputs, but {input_count} were given"
+        raise ConversionError(Problem("the module", cause))
+    return graph
+
+
+def _problem(records: Records, place: int, index: int, cause: str) -> Problem:
+    if place == _AT_NODE:
+        return Problem(records.nodes[index][0], cause, source_of(records.origins[index]))
+    return Problem(f"{'input' if place == _AT_INPUT else 'output'} {index}", cause)
+
+
+def _weight(data: Any, shape: tuple[int, ...], kind: int, scale: float, zero_point: int) -> Any:
+    """`data` has the weight's bytes in order, though a tensor of the model may see them permuted."""
+    tensor = torch.from_numpy(data) if type(data) is np.ndarray else data
+    if scale:
+        empty = (
+            torch._empty_affine_quantized(
+                [0], scale=scale, zero_point=zero_point, dtype=_QUANTIZED_TYPES[kind], device="cpu"
+            )
+            if kind in _QUANTIZED_TYPES
+            else tensor.new_empty(0)
+        )
+        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, _strides(shape))
+    if tensor is not data:
+        return tensor
+    if tensor.shape != shape or not tensor.is_contiguous():
+        tensor = tensor.as_strided(shape, _strides(shape))
+    return tensor.detach() if tensor.requires_grad else tensor
+
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    strides = [1]
+    for size in shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return strides
+
+
+def _chosen_sizes(index: int, computed: Sequence[str], chosen: Any) -> list[str]:
+    """In `return_shapes`, 0 keeps the computed size, and -1 leaves it to the run."""
+    try:
+        sizes = [int(operator.index(size)) for size in chosen]
+    except TypeError:
+        sizes = []
+    if len(sizes) != len(computed) or not all(-1 <= size < 2**31 for size in sizes):
+        cause = f"it must be {len(computed)} integers from -1 up, within int32, not {chosen!r}"
+        raise ConversionError(Problem(f"return_shapes[{index}]", cause))
+    return [str(max(size, 0)) if size else ours for size, ours in zip(sizes, computed, strict=True)]
+
+
+def _template(sizes: Sequence[str], kind: int, scale: float, zero_point: int) -> str:
+    """The script's expression for a tensor that can take an output. Its form is stock's."""
+    shape = f"({','.join(sizes)},)"
+    if kind != QUANT8:
+        return f"torch.zeros({shape}, dtype=torch.{_TEMPLATE_TYPES.get(kind, 'int16')}),"
+    grid = f"scale={scale!r}, zero_point={zero_point}, dtype=torch.quint8"
+    return f"torch.quantize_per_tensor(torch.zeros(1), {grid}).expand({shape}).contiguous(),"
+
+
+class _NnapiSerializer:
+    """For `serializer=` in torch.backends._nnapi.prepare. One object can serve many models."""
+
+    def __init__(self, config: object, use_int16_for_qint16: bool = False) -> None:
+        self.use_int16_for_qint16 = use_int16_for_qint16
+
+    def serialize_model(
+        self, model: Any, inputs: Any, return_shapes: Sequence[Sequence[int]] | None = None
+    ) -> Serialized:
+        examples = [inputs] if isinstance(inputs, torch.Tensor) else list(inputs)
+        graph = _graph_of(model, len(examples))
+        records = Records(self.use_int16_for_qint16)
+        result = records.walk(model, graph, examples)
+        tables = tuple(records.values), tuple(records.inputs), tuple(records.nodes)
+        found, lowered = _C.nnapi_lower(*tables, result, get_num_threads())
+        problems = [_problem(records, *problem) for problem in found]
+        returned = graph.return_node().input().type().kind()
+        if returned == "ListType":
+            problems.append(Problem("the module", "it returns a list; return a tuple"))
+        if problems or lowered is None:
+            raise ConversionError(*problems)
+
+        blob, weights, script, outputs = lowered
+        if return_shapes is not None and len(return_shapes) != len(outputs):
+            cause = f"it has {len(return_shapes)} shapes for {len(outputs)} outputs"
+            raise ConversionError(Problem("return_shapes", cause))
+        templates = [
+            _template(_chosen_sizes(n, sizes, return_shapes[n]) if return_shapes else sizes, *form)
+            for n, (sizes, *form, _) in enumerate(outputs)
+        ]
+        return Serialized(
+            array.array("i", blob),
+            [_weight(*weight) for weight in weights],
+            [int(record[-1]) for record in records.inputs],
+            [output[-1] for output in outputs],
+            [*script.splitlines(), "return [", *templates, "]"],
+            len(outputs) if returned == "TupleType" else -1,
+        )
+
+
+def serialize_model(
+    module: Any,
+    inputs: Any,
+    *,
+    config: object = None,
+    return_shapes: Sequence[Sequence[int]] | None = None,
+    use_int16_for_qint16: bool = False,
+) -> Serialized:
+    """Lower a frozen TorchScript module, given an example of each input.
+
+    An example gives the dtype and shape. A size of 0 is flexible: the first call on the device
+    settles it. `example.nnapi_nhwc = True` asks for channels-last. `config` has no effect.
+    Raises ConversionError, which lists every node that NNAPI cannot express.
+    """
+    serializer = _NnapiSerializer(config, use_int16_for_qint16)
+    return serializer.serialize_model(module, inputs, return_shapes)
