@@ -6,6 +6,9 @@
 #include "nnapi/blob.h"
 #include "nnapi/sizes.h"
 
+/* Places in the record of a constant. */
+enum { RECORD_ARRAY = 0, RECORD_TENSOR = 4 };
+
 typedef PyObject *(*item_maker)(void *context, size_t index);
 
 static PyObject *tuple_of(size_t count, item_maker make, void *context) {
@@ -41,12 +44,17 @@ static PyObject *extent_at(void *shape, size_t axis) {
     return PyLong_FromSsize_t(((ptrdiff_t *)shape)[axis]);
 }
 
-/* Weights that need a copy share one block, which is large enough to get huge pages. */
+/* Weights that need a copy share blocks. One is large enough to get huge pages, and small enough
+ * for malloc to keep it for the next model. */
+#define BLOCK_BYTES (30 * LK_MIB)
+
 typedef struct {
     const nn_model *model;
     lk_engine engine;
+    size_t wanted; /* by the weights still to come */
     PyObject *block;
     char *next;
+    size_t left;
 } weight_store;
 
 static size_t room_for(const nn_constant *weight, const lk_view *view) {
@@ -54,9 +62,23 @@ static size_t room_for(const nn_constant *weight, const lk_view *view) {
     return is_ready ? 0 : (lk_view_bytes(view) + LK_CACHE_LINE - 1) / LK_CACHE_LINE * LK_CACHE_LINE;
 }
 
+static bool make_room(weight_store *store, size_t room) {
+    if (room <= store->left) {
+        return true;
+    }
+    store->left = lk_max(room, lk_min(store->wanted, BLOCK_BYTES));
+    PyArray_Descr *bytes = PyArray_DescrFromType(NPY_UINT8);
+    Py_XDECREF(store->block);
+    store->block = lk_new_array(bytes, 1, &(npy_intp){(npy_intp)store->left}, store->left);
+    Py_DECREF(bytes);
+    store->next = store->block ? PyArray_DATA((PyArrayObject *)store->block) : NULL;
+    return store->block != NULL;
+}
+
 static PyObject *copy_of(weight_store *store, const nn_constant *weight, const lk_view *view) {
     const int by_size[] = {[1] = NPY_UINT8, [2] = NPY_INT16, [4] = NPY_INT32};
-    if (!lk_copy_all(&store->engine, view, nn_weight_cast(weight), store->next)) {
+    const size_t room = room_for(weight, view);
+    if (!make_room(store, room) || !lk_copy_all(&store->engine, view, nn_weight_cast(weight), store->next)) {
         return NULL;
     }
     PyArray_Descr *type =
@@ -64,8 +86,18 @@ static PyObject *copy_of(weight_store *store, const nn_constant *weight, const l
     PyObject *array = lk_array_over(type, weight->rank, (const npy_intp *)weight->shape,
                                     store->next, Py_NewRef(store->block));
     Py_DECREF(type);
-    store->next += room_for(weight, view);
+    store->next += room;
+    store->left -= room;
+    store->wanted -= room;
     return array;
+}
+
+/* Whether a weight that needs no copy is the very tensor that the model holds. */
+static bool is_unchanged(const nn_constant *weight) {
+    PyArrayObject *array = (PyArrayObject *)PyTuple_GetItem(weight->owner, RECORD_ARRAY);
+    return weight->type == NN_FLOAT && PyArray_NDIM(array) == weight->rank &&
+           PyArray_IS_C_CONTIGUOUS(array) &&
+           memcmp(PyArray_DIMS(array), weight->shape, (size_t)weight->rank * sizeof(npy_intp)) == 0;
 }
 
 static PyObject *weight_at(void *context, size_t index) {
@@ -76,13 +108,21 @@ static PyObject *weight_at(void *context, size_t index) {
     if (!nn_weight_view(weight, &view, &status)) {
         return lk_raise(&status);
     }
-    PyObject *data = room_for(weight, &view) ? copy_of(store, weight, &view)
-                                             : Py_NewRef(PyTuple_GetItem(weight->owner, 4));
-    if (!data) {
-        return NULL;
+    const bool needs_copy = room_for(weight, &view) > 0;
+    PyObject *data = needs_copy ? copy_of(store, weight, &view)
+                                : Py_NewRef(PyTuple_GetItem(weight->owner, RECORD_TENSOR));
+    if (!data || (!needs_copy && is_unchanged(weight))) {
+        return data;
     }
-    return Py_BuildValue("NNidL", data, tuple_of((size_t)weight->rank, extent_at, weight->shape),
-                         weight->type, weight->grid.scale, (long long)weight->grid.zero_point);
+    const size_t rank = (size_t)weight->rank;
+    ptrdiff_t strides[NN_MAX_RANK];
+    ptrdiff_t stride = 1;
+    for (size_t axis = rank; axis-- > 0; stride *= weight->shape[axis]) {
+        strides[axis] = stride;
+    }
+    return Py_BuildValue("NNNidL", data, tuple_of(rank, extent_at, weight->shape),
+                         tuple_of(rank, extent_at, strides), weight->type, weight->grid.scale,
+                         (long long)weight->grid.zero_point);
 }
 
 static PyObject *weights_of(const nn_model *model, lk_engine engine) {
@@ -99,16 +139,9 @@ static PyObject *weights_of(const nn_model *model, lk_engine engine) {
             return PyErr_NoMemory();
         }
     }
-    PyArray_Descr *bytes = PyArray_DescrFromType(NPY_UINT8);
-    weight_store store = {model, engine,
-                          lk_new_array(bytes, 1, &(npy_intp){(npy_intp)total}, total), NULL};
-    Py_DECREF(bytes);
-    if (!store.block) {
-        return NULL;
-    }
-    store.next = PyArray_DATA((PyArrayObject *)store.block);
+    weight_store store = {.model = model, .engine = engine, .wanted = total};
     PyObject *weights = tuple_of(count, weight_at, &store);
-    Py_DECREF(store.block);
+    Py_XDECREF(store.block);
     return weights;
 }
 

@@ -103,7 +103,7 @@ static bool read_value(nn_graph *graph, PyObject *object, nn_value *value, int d
         return read_constant(graph, object, value);
     }
     if (head == Py_Ellipsis && PyTuple_Size(object) == 2) {
-        value->is_boxed = true;
+        value->is_boxed = value->is_stored = true;
         return read_number(PyTuple_GetItem(object, 1), value);
     }
     return depth < DEEPEST_LIST ? read_list(graph, object, value, depth) : malformed("a list");

@@ -68,10 +68,18 @@ static void add_input(nn_graph *graph, size_t index) {
     *slot = nn_tensor_value(graph, input, no_base);
 }
 
+static bool can_write(const nn_node *node, nn_value target) {
+    const nn_live_tensor *tensors = NN_ITEMS(nn_live_tensor, node->graph->tensors);
+    const bool is_stored = target.kind == NN_IS_TENSOR
+                               ? tensors[target.index].is_stored
+                               : target.kind == NN_IS_CONSTANT || target.is_stored;
+    return NN_CHECK(node->model, !is_stored,
+                    "it changes a constant or a buffer, and an NNAPI model has no state");
+}
+
 static nn_value write_in_place(const nn_node *node, nn_tensor result) {
     const nn_value target = nn_arg(node, 0);
-    if (!NN_CHECK(node->model, target.kind == NN_IS_TENSOR,
-                  "it changes a constant or a buffer, and an NNAPI model has no state")) {
+    if (!can_write(node, target) || !nn_expect(node, target, NN_IS_TENSOR)) {
         return lost;
     }
     nn_live_tensor *tensors = NN_ITEMS(nn_live_tensor, node->graph->tensors);
@@ -113,7 +121,7 @@ static nn_value result_of(nn_node *node, const char *kind) {
     }
     if (!op->lower || (op->evaluate && has_only_numbers(node))) {
         const nn_value result = op->evaluate(node);
-        if (in_place) {
+        if (in_place && can_write(node, nn_arg(node, 0))) {
             NN_ITEMS(nn_value, node->graph->slots)[node->wires[0]] = result;
         }
         return result;

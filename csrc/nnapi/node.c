@@ -155,11 +155,12 @@ int nn_shape_arg(const nn_node *node, size_t index, nn_size *shape) {
 
 nn_value nn_tensor_value(nn_graph *graph, nn_tensor operand, nn_value viewed) {
     const size_t index = NN_COUNT(nn_live_tensor, graph->tensors);
-    nn_live_tensor tensor = {.operand = operand, .storage = index};
+    nn_live_tensor tensor = {.operand = operand, .storage = index, .is_stored = viewed.kind == NN_IS_CONSTANT};
     if (viewed.kind == NN_IS_TENSOR) {
         const nn_live_tensor *base = &NN_ITEMS(nn_live_tensor, graph->tensors)[viewed.index];
         tensor.storage = base->storage;
         tensor.writes_seen = base->writes_seen;
+        tensor.is_stored = base->is_stored;
     }
     return nn_append(&graph->model, &graph->tensors, &tensor, sizeof tensor)
                ? (nn_value){.kind = NN_IS_TENSOR, .index = index}

@@ -12,6 +12,7 @@ typedef struct {
     nn_size from;
     nn_size to;
     double factor; /* 0 if none was given */
+    bool is_by_ratio; /* PyTorch ignores the factor */
 } stretch;
 
 /* The factors are one list, or else two arguments that go with a size. */
@@ -47,7 +48,7 @@ static int32_t nearest_source(const stretch *along, float step, int64_t index) {
 /* Whether NNAPI's own operation samples where PyTorch does. For flexible sizes the script checks.
  */
 static bool is_native(nn_model *model, const stretch *along, bool is_nearest) {
-    if (!(along->factor > 0) || nn_failed(model)) {
+    if (!(along->factor > 0) || along->is_by_ratio || nn_failed(model)) {
         return true;
     }
     if (!is_fixed(along)) {
@@ -139,6 +140,20 @@ static nn_tensor resize(const nn_node *node, nn_tensor x, const stretch along[2]
     return nn_emit(model, (nn_opcode)node->op->code, result);
 }
 
+/* One of PyTorch's two nearest kernels ignores the factor for a size that stays or doubles. It
+ * serves all but large float32 images that are not channels-last or have few channels. */
+static void forget_small_factors(const nn_tensor *x, stretch along[2]) {
+    const bool is_vectorized = x->nhwc && (!nn_is_fixed(x->shape[1]) || x->shape[1].offset > 3);
+    const bool is_small = is_fixed(&along[0]) && is_fixed(&along[1]) &&
+                          along[0].to.offset <= 128 - along[1].to.offset;
+    for (size_t axis = 0; axis < 2; axis++) {
+        const int64_t from = along[axis].from.offset;
+        along[axis].is_by_ratio = (x->type != NN_FLOAT || is_vectorized || is_small) &&
+                                  is_fixed(&along[axis]) &&
+                                  (nn_is(along[axis].to, from) || nn_is(along[axis].to, 2 * from));
+    }
+}
+
 static nn_tensor upsample(const nn_node *node) {
     nn_model *model = node->model;
     const bool is_nearest = node->op->code == NN_RESIZE_NEAREST_NEIGHBOR;
@@ -148,6 +163,11 @@ static nn_tensor upsample(const nn_node *node) {
     bool native[2];
     for (size_t axis = 0; axis < 2; axis++) {
         along[axis] = stretch_of(node, &input, is_nearest ? 2 : 3, axis);
+    }
+    if (is_nearest && !nn_failed(model)) {
+        forget_small_factors(&input, along);
+    }
+    for (size_t axis = 0; axis < 2; axis++) {
         native[axis] = aligns_corners || is_native(model, &along[axis], is_nearest);
     }
     if (native[0] && native[1]) {

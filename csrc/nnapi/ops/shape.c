@@ -47,11 +47,17 @@ static nn_tensor squeeze(const nn_node *node) {
     int rank = 0;
     for (int axis = 0; axis < x.rank; axis++) {
         const bool is_named = named >> axis & 1;
-        if (is_named && !nn_is_fixed(x.shape[axis])) {
+        /* The rank must be known now. A flexible size is taken to be 1 only if it is picked out. */
+        const bool is_flexible = is_named && !nn_is_fixed(x.shape[axis]);
+        const bool is_picked = is_flexible && node->count > 1;
+        if (is_picked) {
+            nn_require_equal(node->model, x.shape[axis], nn_fixed(1),
+                             "a flexible size that is squeezed must be 1");
+        } else if (is_flexible) {
             nn_require_at_least(node->model, x.shape[axis], 2,
                                 "a flexible size of 1 would change the rank of the result");
         }
-        if (!is_named || !nn_is(x.shape[axis], 1)) {
+        if (!is_picked && (!is_named || !nn_is(x.shape[axis], 1))) {
             shape[rank++] = x.shape[axis];
         }
     }

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
+
 from lowerkit.hooks.seams import Patch, require_mentions, require_parameters
 from lowerkit.nnapi import serializer
 
 
 def install_prepare(host: ModuleType, patch: Patch) -> None:
+    require_parameters(host.convert_model_to_nnapi, "model", "inputs")
     require_parameters(host.process_for_nnapi, "model", "inputs", "serializer", "return_shapes")
     require_parameters(host._NnapiSerializer, "config", "use_int16_for_qint16")
     require_parameters(host._NnapiSerializer.serialize_model, "self", "model", "inputs")
@@ -20,7 +23,12 @@ def install_prepare(host: ModuleType, patch: Patch) -> None:
             patch.tally.count_call()
             return serialized
 
+    def convert(stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
+        # Given a bare tensor, stock makes a module with one parameter for each of its rows.
+        return stock(model, [inputs] if isinstance(inputs, torch.Tensor) else inputs, *args, **kw)
+
     patch.replace(host, "_NnapiSerializer", CountedSerializer)
+    patch.wrap(host, "convert_model_to_nnapi", convert)
 
 
 def install_serializer(host: ModuleType, patch: Patch) -> None:

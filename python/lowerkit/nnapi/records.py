@@ -14,16 +14,24 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from lowerkit import torch_memory
+from lowerkit import _C, torch_memory
 from lowerkit.errors import UnreadableTensorError
 from lowerkit.nnapi.codes import FLOAT, INT, QUANT8, QUANT16
 
 _HIGHEST_RANK = 4
 _PLAIN = frozenset([type(None), bool, int, float, str])
 _TYPES = {torch.float32: FLOAT, torch.int32: INT, torch.quint8: QUANT8, torch.qint32: INT}
-_STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+_FLOAT32 = np.dtype(np.float32)
+_STORED_AS: dict[Any, tuple[Any, np.dtype[Any]]] = {
+    torch.qint8: (torch.int8, np.dtype(np.int8)),
+    torch.quint8: (torch.uint8, np.dtype(np.uint8)),
+    torch.qint32: (torch.int32, np.dtype(np.int32)),
+}
+_to_dlpack = torch.utils.dlpack.to_dlpack
 
 InputRecord = tuple[tuple[int, ...], int, float, int, bool]
 NodeRecord = tuple[str, tuple[int, ...], int, int]
@@ -31,6 +39,31 @@ NodeRecord = tuple[str, tuple[int, ...], int, int]
 
 class _UnsupportedError(Exception):
     pass
+
+
+def _quick_view(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    """`as_array(pin=False)` in a fifth of the time, for the dense tensors that weights nearly
+    always are. None for any other."""
+    try:
+        order = None if tensor.is_contiguous() else (0, 2, 3, 1)
+        if order and not tensor.is_contiguous(memory_format=torch.channels_last):
+            return None
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_neg():
+            return None
+        storage = tensor.untyped_storage()
+        readable = storage.nbytes() - tensor.storage_offset() * dtype.itemsize
+        array = _C.permute_small(_to_dlpack(tensor), order, dtype, readable, storage)
+    except (BufferError, RuntimeError):
+        return None
+    return array.transpose(0, 3, 1, 2) if order and array is not None else array
+
+
+def _nodes_between(first: Any, last: Any) -> list[Any]:
+    """Quicker than nodes(), whose iterator ties the life of each node to its own."""
+    nodes, previous = [], torch._C.Node.prev
+    while (last := previous(last)) is not first:
+        nodes.append(last)
+    return nodes[::-1]
 
 
 def _int16_form(tensor: Any) -> tuple[int, float, int]:
@@ -56,6 +89,7 @@ class Records:
         self._use_int16 = use_int16
         self._slots: dict[Any, int] = {}
         self._objects: dict[Any, Any] = {}
+        self._lenses: dict[Any, Any] = {}  # plain tensors, to be pointed at quantized ones
 
     def walk(self, module: Any, graph: Any, examples: Iterable[Any]) -> int:
         """Returns the slot of the graph's result."""
@@ -63,7 +97,7 @@ class Records:
         for argument, example in zip(arguments, examples, strict=True):
             self._slots[argument] = self._new_slot(self._add_input(example))
         self._slots[this], self._objects[this] = self._new_slot(...), module
-        self._add_nodes(graph.nodes())
+        self._add_nodes(_nodes_between(graph.param_node(), graph.return_node()))
         return self._slots[graph.return_node().input()]
 
     def _new_slot(self, value: object) -> int:
@@ -105,19 +139,27 @@ class Records:
         return ...
 
     def _tensor(self, tensor: Any) -> object:
-        dtype = tensor.dtype
-        if not tensor.ndim and dtype not in _STORED_AS and not dtype.is_complex:
+        dtype, rank = tensor.dtype, tensor.ndim
+        if dtype is torch.float32 and 0 < rank <= _HIGHEST_RANK:
+            array = _quick_view(tensor, _FLOAT32)
+            if array is not None:
+                return array, FLOAT, 0.0, 0, tensor
+        if not rank and dtype not in _STORED_AS and not dtype.is_complex:
             return ..., torch_memory.as_array(tensor, pin=False).item()
         form = self._form(tensor, torch.quint8 if dtype is torch.qint8 else dtype)
-        if dtype in _STORED_AS:
+        if dtype in _STORED_AS and tensor.is_cpu:
             # int_repr() would copy, and slowly.
-            stored = torch.empty(0, dtype=_STORED_AS[dtype], device=tensor.device)
             layout = tensor.storage_offset(), tensor.shape or (1,), tensor.stride() or (1,)
-            tensor = stored.set_(tensor.untyped_storage(), *layout)
-        array = torch_memory.as_array(tensor, pin=False)
-        if not torch_memory.is_viewable(tensor):
-            tensor = torch.from_numpy(array)
-        return array, *form, tensor
+            integers, numpy_type = _STORED_AS[dtype]
+            if dtype not in self._lenses:
+                self._lenses[dtype] = torch.empty(0, dtype=integers, device="cpu")
+            lens = self._lenses[dtype].set_(tensor.untyped_storage(), *layout)
+            array = _quick_view(lens, numpy_type)
+            if array is not None:
+                return array, *form, tensor
+        array = np.atleast_1d(torch_memory.as_array(tensor, pin=False))
+        is_view = torch_memory.is_viewable(tensor) and not tensor._is_zerotensor()
+        return array, *form, tensor.detach() if is_view else torch.from_numpy(array)
 
     def _packed(self, packed: Any) -> object:
         """(weight, bias), and for a convolution the other arguments of aten::convolution."""
@@ -142,7 +184,7 @@ class Records:
         if isinstance(value, torch.Tensor):
             return self._tensor(value)
         if isinstance(value, (list, tuple)) and not depth:
-            items = [self._record(item, depth + 1) for item in value]
+            items = [item if type(item) is int else self._record(item, 1) for item in value]
             return ... if any(item is ... for item in items) else tuple(items)
         return self._packed(value) if isinstance(value, torch.ScriptObject) and not depth else ...
 
@@ -153,7 +195,7 @@ class Records:
             return str(cause).encode()
 
     def _add_nodes(self, nodes: Iterable[Any]) -> None:
-        slots, values = self._slots, self.values
+        slots, slot_of, values = self._slots, self._slots.__getitem__, self.values
         for node in nodes:
             kind = node.kind()
             if kind == "prim::Constant":
@@ -167,7 +209,7 @@ class Records:
                 slots[node.output()] = self._new_slot(self._constant(attribute))
                 continue
             # Counting is far cheaper than the C++ exception that ends node.inputs().
-            wires = tuple([slots[value] for value in map(node.inputsAt, range(node.inputsSize()))])
+            wires = tuple(map(slot_of, map(node.inputsAt, range(node.inputsSize()))))
             first, count = len(values), node.outputsSize()
             for index in range(count):
                 slots[node.outputsAt(index)] = first + index
@@ -182,7 +224,7 @@ class Records:
         kind, wires, first, count = self.nodes[place]
         for block in node.blocks():
             start = len(self.nodes)
-            self._add_nodes(block.nodes())
+            self._add_nodes(_nodes_between(block.paramNode(), block.returnNode()))
             results = tuple(self._slots[value] for value in block.outputs())
             self.nodes.append(("prim::Yield", results, first, count))
             self.origins.append(node)

@@ -60,6 +60,8 @@ __all__ = [
 ]
 
 _AT_INPUT, _AT_NODE, _AT_OUTPUT = range(3)
+# In bytes: up to here, one call that copies beats the four that do not.
+_CHEAPER_TO_COPY = 16384
 _TEMPLATE_TYPES = {FLOAT: "float32", INT: "int32"}
 _QUANTIZED_TYPES = {QUANT8: torch.quint8, INT: torch.qint32}
 
@@ -100,30 +102,25 @@ def _problem(records: Records, place: int, index: int, cause: str) -> Problem:
     return Problem(f"{'input' if place == _AT_INPUT else 'output'} {index}", cause)
 
 
-def _weight(data: Any, shape: tuple[int, ...], kind: int, scale: float, zero_point: int) -> Any:
-    """`data` has the weight's bytes in order, though a tensor of the model may see them permuted."""
-    tensor = torch.from_numpy(data) if type(data) is np.ndarray else data
-    if scale:
-        empty = (
-            torch._empty_affine_quantized(
-                [0], scale=scale, zero_point=zero_point, dtype=_QUANTIZED_TYPES[kind], device="cpu"
-            )
-            if kind in _QUANTIZED_TYPES
-            else tensor.new_empty(0)
-        )
-        return empty.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, _strides(shape))
-    if tensor is not data:
-        return tensor
-    if tensor.shape != shape or not tensor.is_contiguous():
-        tensor = tensor.as_strided(shape, _strides(shape))
-    return tensor.detach() if tensor.requires_grad else tensor
-
-
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    strides = [1]
-    for size in shape[:0:-1]:
-        strides.insert(0, strides[0] * size)
-    return strides
+def _weight(
+    data: Any,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    kind: int,
+    scale: float,
+    zero_point: int,
+) -> Any:
+    """A tensor on the memory of `data`: C's copy, or a weight whose bytes were in order already."""
+    is_copy = type(data) is np.ndarray
+    tensor = torch.from_numpy(data) if is_copy else data
+    if not scale or kind not in _QUANTIZED_TYPES:
+        return tensor if is_copy else tensor.as_strided(shape, strides)
+    if is_copy and data.nbytes <= _CHEAPER_TO_COPY:
+        return torch._make_per_tensor_quantized_tensor(tensor, scale, zero_point)
+    quantized = torch._empty_affine_quantized(
+        (0,), scale=scale, zero_point=zero_point, dtype=_QUANTIZED_TYPES[kind], device="cpu"
+    )
+    return quantized.set_(tensor.untyped_storage(), tensor.storage_offset(), shape, strides)
 
 
 def _chosen_sizes(index: int, computed: Sequence[str], chosen: Any) -> list[str]:
@@ -179,7 +176,7 @@ class _NnapiSerializer:
         ]
         return Serialized(
             array.array("i", blob),
-            [_weight(*weight) for weight in weights],
+            [_weight(*weight) if type(weight) is tuple else weight for weight in weights],
             [int(record[-1]) for record in records.inputs],
             [output[-1] for output in outputs],
             [*script.splitlines(), "return [", *templates, "]"],

@@ -13,6 +13,13 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 _TRACER = os.path.join(_TORCH, "jit") + os.sep
 
 
+def _layer_of(node: Any) -> str:
+    """A line of torch's own serves many layers, so this says which."""
+    traced = node.scopeName().rpartition("/")[2].removeprefix("__module.")
+    name = traced or node.getModuleHierarchy().lstrip(".")
+    return name and f" (in {name})"
+
+
 def source_of(node: Any) -> str:
     """The innermost line of the user's own code; of torch's, if the model has no other."""
     text = node.sourceRange()
@@ -28,4 +35,4 @@ def source_of(node: Any) -> str:
     # A loaded model names whatever files it likes, so only Python sources are opened.
     is_source = path.endswith(".py") and os.path.isfile(path)
     code = linecache.getline(path, int(line)).strip() if is_source else ""
-    return f"{path}:{line}" + (f": {code}" if code else "")
+    return f"{path}:{line}{_layer_of(node) if _TORCH in path else ''}" + (code and f": {code}")

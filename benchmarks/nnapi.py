@@ -1,0 +1,104 @@
+"""The NNAPI serializer on vision networks with seeded weights, in channels-last.
+
+The image is small, since its size makes no difference to a serializer.
+"""
+
+import functools
+import statistics
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.backends._nnapi import prepare
+from torch.backends._nnapi import serializer as stock
+
+import lowerkit
+from benchmarks import harness, vision
+from lowerkit.nnapi import serializer as ours
+
+NETWORKS = {"MobileNetV2": vision.mobilenet_v2, "ResNet-50": vision.resnet50}
+Row = list[str]
+
+
+def trace(model: nn.Module, image: torch.Tensor) -> Any:
+    with torch.no_grad():
+        return torch.jit.trace(model.eval(), image, check_trace=False)
+
+
+def contents(serialized: Any) -> list[bytes]:
+    return [serialized[0].tobytes(), *(lowerkit.to_numpy(w).tobytes() for w in serialized[1])]
+
+
+def time_serializers(traced: Any, image: torch.Tensor, rounds: int) -> tuple[float, float, str]:
+    module = torch.jit.freeze(traced)
+    rivals = {
+        name: functools.partial(serializer.serialize_model, module, [image])
+        for name, serializer in [("stock", stock), ("ours", ours)]
+    }
+    same = contents(rivals["stock"]()) == contents(rivals["ours"]())
+    seconds = harness.time_in_turns(rivals, rounds)
+    return seconds["stock"], seconds["ours"], "yes" if same else "NO"
+
+
+def time_conversions(traced: Any, image: torch.Tensor) -> tuple[float, float]:
+    def convert(serializer: Any) -> Callable[[], object]:
+        return lambda: prepare.convert_model_to_nnapi(
+            traced, [image], serializer._NnapiSerializer(None)
+        )
+
+    seconds = harness.time_in_turns({"stock": convert(stock), "ours": convert(ours)}, rounds=3)
+    return seconds["stock"], seconds["ours"]
+
+
+def cells(slow: float, fast: float) -> Row:
+    return [f"{slow * 1e3:.1f}", f"{fast * 1e3:.1f}", f"{slow / fast:.2f}x"]
+
+
+def network_rows() -> Iterator[Row]:
+    ratios: list[tuple[float, float]] = []
+    for name, network in NETWORKS.items():
+        for quantized in (False, True):
+            model, image = vision.build(network, quantized=quantized, size=64)
+            traced = trace(model, image)
+            slow, fast, same = time_serializers(traced, image, rounds=21)
+            whole = time_conversions(traced, image)
+            ratios.append((slow / fast, whole[0] / whole[1]))
+            label = f"{name}, {'quantized' if quantized else 'float'}"
+            yield [label, *cells(slow, fast), same, *cells(*whole)]
+    alone, whole_mean = (f"{statistics.geometric_mean(r):.2f}x" for r in zip(*ratios, strict=True))
+    yield ["Geometric mean", "", "", alone, "", "", "", whole_mean]
+
+
+class Chain(nn.Module):
+    """Each slice has bounds of its own, so the table of immediates grows with the nodes."""
+
+    def __init__(self, blocks: int) -> None:
+        super().__init__()
+        self.blocks, self.conv = blocks, nn.Conv2d(4, 4, (1, 3), padding=(0, 1))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for _ in range(self.blocks):
+            x = torch.ops.aten.slice(self.conv.forward(x).relu() + x, 2, 1)
+        return x
+
+
+def growth_rows() -> Iterator[Row]:
+    for blocks in (100, 1000):
+        image = torch.randn(1, 4, blocks + 1, 2)
+        slow, fast, same = time_serializers(trace(Chain(blocks), image), image, rounds=9)
+        yield [f"{4 * blocks:,}", *cells(slow, fast), same, f"{fast / blocks / 4 * 1e6:.1f}"]
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    timing = ["Stock ms", "lowerkit ms", "Ratio"]
+    whole = [f"Whole conversion: {timing[0].lower()}", *timing[1:]]
+    with warnings.catch_warnings(action="ignore"):
+        harness.print_table(
+            "NNAPI serialize_model", ["Model", *timing, "Same bytes", *whole], network_rows()
+        )
+        harness.print_table(
+            "NNAPI growth", ["Nodes", *timing, "Same bytes", "lowerkit µs a node"], growth_rows()
+        )
