@@ -78,7 +78,8 @@ static bool make_room(weight_store *store, size_t room) {
 static PyObject *copy_of(weight_store *store, const nn_constant *weight, const lk_view *view) {
     const int by_size[] = {[1] = NPY_UINT8, [2] = NPY_INT16, [4] = NPY_INT32};
     const size_t room = room_for(weight, view);
-    if (!make_room(store, room) || !lk_copy_all(&store->engine, view, nn_weight_cast(weight), store->next)) {
+    if (!make_room(store, room) ||
+        !lk_copy_all(&store->engine, view, nn_weight_cast(weight), store->next)) {
         return NULL;
     }
     PyArray_Descr *type =

@@ -20,7 +20,7 @@ typedef enum {
 
 typedef struct {
     nn_kind kind;
-    bool is_boxed; /* a number in a tensor of rank 0, which is how a trace does sums on sizes */
+    bool is_boxed;  /* a number in a tensor of rank 0, which is how a trace does sums on sizes */
     bool is_stored; /* such a tensor that is a constant or a buffer of the module */
     union {
         nn_size size; /* of a bool too */
@@ -40,7 +40,7 @@ typedef struct {
     size_t storage;     /* the tensor whose memory this one may share; its own index if none */
     size_t writes;      /* to its storage, if it owns one */
     size_t writes_seen; /* those that `operand` reflects */
-    bool is_stored; /* a view of a constant or a buffer */
+    bool is_stored;     /* a view of a constant or a buffer */
 } nn_live_tensor;
 
 /* A prim::If has the inputs (condition, m, n). The next m nodes are one branch and the n after them

@@ -155,7 +155,8 @@ int nn_shape_arg(const nn_node *node, size_t index, nn_size *shape) {
 
 nn_value nn_tensor_value(nn_graph *graph, nn_tensor operand, nn_value viewed) {
     const size_t index = NN_COUNT(nn_live_tensor, graph->tensors);
-    nn_live_tensor tensor = {.operand = operand, .storage = index, .is_stored = viewed.kind == NN_IS_CONSTANT};
+    nn_live_tensor tensor = {
+        .operand = operand, .storage = index, .is_stored = viewed.kind == NN_IS_CONSTANT};
     if (viewed.kind == NN_IS_TENSOR) {
         const nn_live_tensor *base = &NN_ITEMS(nn_live_tensor, graph->tensors)[viewed.index];
         tensor.storage = base->storage;

@@ -85,7 +85,10 @@ def assert_same_bytes(ours, theirs):
         assert mine.is_contiguous()
         assert to_numpy(mine).tobytes() == to_numpy(stocks).tobytes()
         if mine.is_quantized:
-            assert (mine.q_scale(), mine.q_zero_point()) == (stocks.q_scale(), stocks.q_zero_point())
+            assert (mine.q_scale(), mine.q_zero_point()) == (
+                stocks.q_scale(),
+                stocks.q_zero_point(),
+            )
     assert (ours[2], ours[3], ours[5]) == (theirs[2], theirs[3], theirs[5])
     if theirs[4][0] == "return [":
         assert ours[4] == theirs[4]
@@ -121,7 +124,9 @@ def check_fixed_and_flexible(function, x, *, axes=(), growth=1, **options):
     """Also converts with flexible sizes, and runs that model at two sizes."""
     serialized = check(function, x, **options)
     declared = flexible(x, *axes)
-    larger = [size + growth * (not fixed) for size, fixed in zip(x.shape, declared.shape, strict=True)]
+    larger = [
+        size + growth * (not fixed) for size, fixed in zip(x.shape, declared.shape, strict=True)
+    ]
     options.pop("stock_is", None)
     check(function, x, declared=[declared], others=[[resized(x, larger)]], **options)
     return serialized

@@ -65,7 +65,8 @@ int ANeuralNetworksModel_addOperand(model *self, const operand_type *operand) {
     return end_line();
 }
 
-int ANeuralNetworksModel_setOperandValue(model *self, int32_t index, const void *data, size_t size) {
+int ANeuralNetworksModel_setOperandValue(model *self, int32_t index, const void *data,
+                                         size_t size) {
     return print_bytes("value", index, data, size);
 }
 

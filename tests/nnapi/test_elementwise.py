@@ -128,7 +128,9 @@ def test_a_flexible_size_may_turn_out_to_be_one():
 def test_a_gate_in_the_other_layout_with_a_flexible_batch():
     image, gate = sample(3, 2, 4, 5, nhwc=True), sample(3, 2, 1, 1)
     check(torch.mul, image, gate, stock_is="right")
-    check(torch.mul, image, gate, declared=[flexible(image, 0), flexible(gate, 0)], stock_is="wrong")
+    check(
+        torch.mul, image, gate, declared=[flexible(image, 0), flexible(gate, 0)], stock_is="wrong"
+    )
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,6 @@ from nnapi.conversion import (
 )
 
 
-
 @pytest.mark.parametrize(
     ("function", "stock_is"),
     [

@@ -65,7 +65,9 @@ def test_softmax_of_a_quantized_input_gets_the_grid_that_nnapi_asks_for():
     with pytest.raises(nnapi.InvalidModelError, match="must have the scale and zero point"):
         nnapi.check(stock.serialize_model(module, [stored]))
     result = nnapi.run(nnapi.serialize_model(module, [stored]), stored)
-    torch.testing.assert_close(result.dequantize(), stored.dequantize().softmax(1), atol=0.004, rtol=0)
+    torch.testing.assert_close(
+        result.dequantize(), stored.dequantize().softmax(1), atol=0.004, rtol=0
+    )
 
 
 def test_nnapi_rounds_ties_away_from_zero():
@@ -122,7 +124,7 @@ def test_any_damaged_word_gives_a_result_or_a_clear_error():
         except (ValueError, TypeError) as error:
             refused += 1
             is_clear = isinstance(error, nnapi.InvalidModelError) or "input 0" in str(error)
-            assert is_clear  # noqa: PT017
+            assert is_clear
     assert refused > len(words) / 2
 
 
@@ -133,7 +135,11 @@ def test_inputs_must_suit_the_model():
         ([], TypeError, "takes 1 inputs, but 0 were given"),
         ([[1.0]], TypeError, "input 0 is a list"),
         ([sample(2, 3)], TypeError, "torch.float32, but the model takes torch.quint8"),
-        ([sample(3, 2, quantized=True)], ValueError, r"has shape \(3, 2\); the model takes \(2, 3\)"),
+        (
+            [sample(3, 2, quantized=True)],
+            ValueError,
+            r"has shape \(3, 2\); the model takes \(2, 3\)",
+        ),
         ([sample(2, 3, quantized=True, scale=1.0)], ValueError, "scale and zero point"),
     ]:
         with pytest.raises(error, match=message):

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from benchmarks import vision
 from torch.backends._nnapi import serializer as stock
 
-from benchmarks import vision
 from lowerkit import nnapi
 from nnapi.conversion import assert_same_bytes, flexible, frozen, resized
 

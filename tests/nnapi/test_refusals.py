@@ -79,7 +79,11 @@ def test_one_error_lists_every_unsupported_node_with_its_line(is_scripted):
     x, model = sample(1, 2, 5, 5), Troubled().eval()
     module = torch.jit.script(model) if is_scripted else torch.jit.trace(model, x)
     found = problems(torch.jit.freeze(module), x)
-    assert [problem.subject for problem in found] == ["aten::erf", "aten::max_pool2d", "aten::cumsum"]
+    assert [problem.subject for problem in found] == [
+        "aten::erf",
+        "aten::max_pool2d",
+        "aten::cumsum",
+    ]
     lines, first = inspect.getsourcelines(Troubled.forward)
     for offset, problem in enumerate(found, 1):
         assert problem.source == f"{__file__}:{first + offset}: {lines[offset].strip()}"

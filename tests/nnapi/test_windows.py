@@ -155,7 +155,9 @@ def test_a_fractional_factor_samples_where_torch_does(nhwc):
     x = sample(1, 2, 5, 5, nhwc=nhwc)
     serialized = check(nn.Upsample(scale_factor=1.3), x, stock_is="wrong")
     assert operations(serialized) == ["GATHER", "GATHER"]
-    check(nn.Upsample(scale_factor=1.3, recompute_scale_factor=True), sample(1, 2, 10, 7, nhwc=nhwc))
+    check(
+        nn.Upsample(scale_factor=1.3, recompute_scale_factor=True), sample(1, 2, 10, 7, nhwc=nhwc)
+    )
     x = sample(1, 2, 4, 6, nhwc=nhwc)
     check_fixed_and_flexible(nn.Upsample(scale_factor=1.5), x, axes=(2, 3), growth=2)
 

@@ -11,7 +11,7 @@
 typedef struct {
     nn_size from;
     nn_size to;
-    double factor; /* 0 if none was given */
+    double factor;    /* 0 if none was given */
     bool is_by_ratio; /* PyTorch ignores the factor */
 } stretch;
 

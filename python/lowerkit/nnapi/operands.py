@@ -1,4 +1,4 @@
-"""Stock's small helpers on operands and shapes, for code that imports them. The lowering is in C."""
+"""Stock's small helpers on operands and shapes, for code that imports them."""
 
 import enum
 import math
