@@ -71,6 +71,18 @@ def network_rows() -> Iterator[Row]:
     yield ["Geometric mean", "", "", alone, "", "", "", whole_mean]
 
 
+def phone_engine_rows() -> Iterator[Row]:
+    """The x86 engine unpacks its weights slowly, for both rivals. QNNPACK does not."""
+    default, torch.backends.quantized.engine = torch.backends.quantized.engine, "qnnpack"
+    try:
+        for name, network in NETWORKS.items():
+            model, image = vision.build(network, quantized=True, size=64)
+            slow, fast, same = time_serializers(trace(model, image), image, rounds=21)
+            yield [f"{name}, quantized", *cells(slow, fast), same]
+    finally:
+        torch.backends.quantized.engine = default
+
+
 class Chain(nn.Module):
     """Each slice has bounds of its own, so the table of immediates grows with the nodes."""
 
@@ -98,6 +110,9 @@ def main() -> None:
     with warnings.catch_warnings(action="ignore"):
         harness.print_table(
             "NNAPI serialize_model", ["Model", *timing, "Same bytes", *whole], network_rows()
+        )
+        harness.print_table(
+            "NNAPI, packed for QNNPACK", ["Model", *timing, "Same bytes"], phone_engine_rows()
         )
         harness.print_table(
             "NNAPI growth", ["Nodes", *timing, "Same bytes", "lowerkit µs a node"], growth_rows()

@@ -220,7 +220,7 @@ static nn_tensor quantized_conv(const nn_node *node) {
 }
 
 const nn_operator nn_conv_operators[] = {
-    {"aten::_convolution", 12, 13, float_conv, .code = GENERAL},
+    {"aten::_convolution", 9, 13, float_conv, .code = GENERAL},
     {"aten::convolution", 9, 9, float_conv, .code = GENERAL},
     {"aten::conv2d", 7, 7, float_conv, .code = FORWARD},
     {"aten::_convolution_mode", 7, 7, float_conv, .code = FORWARD},

@@ -140,17 +140,21 @@ static nn_tensor resize(const nn_node *node, nn_tensor x, const stretch along[2]
     return nn_emit(model, (nn_opcode)node->op->code, result);
 }
 
-/* One of PyTorch's two nearest kernels ignores the factor for a size that stays or doubles. It
- * serves all but large float32 images that are not channels-last or have few channels. */
+/* One of PyTorch's two float kernels ignores the factor for a size that stays or doubles. It serves
+ * small images, and channels-last ones with many channels. The quantized kernel ignores it only if
+ * both sizes stay. */
 static void forget_small_factors(const nn_tensor *x, stretch along[2]) {
     const bool is_vectorized = x->nhwc && (!nn_is_fixed(x->shape[1]) || x->shape[1].offset > 3);
     const bool is_small = is_fixed(&along[0]) && is_fixed(&along[1]) &&
                           along[0].to.offset <= 128 - along[1].to.offset;
+    const bool both_stay =
+        nn_same(along[0].from, along[0].to) && nn_same(along[1].from, along[1].to);
     for (size_t axis = 0; axis < 2; axis++) {
         const int64_t from = along[axis].from.offset;
-        along[axis].is_by_ratio = (x->type != NN_FLOAT || is_vectorized || is_small) &&
-                                  is_fixed(&along[axis]) &&
-                                  (nn_is(along[axis].to, from) || nn_is(along[axis].to, 2 * from));
+        const bool is_simple = is_fixed(&along[axis]) &&
+                               (nn_is(along[axis].to, from) || nn_is(along[axis].to, 2 * from));
+        along[axis].is_by_ratio =
+            x->type == NN_FLOAT ? is_simple && (is_vectorized || is_small) : both_stay;
     }
 }
 

@@ -10,8 +10,8 @@ static nn_tensor unsqueeze(const nn_node *node) {
         return x;
     }
     nn_size shape[NN_MAX_RANK];
-    for (int axis = 0; axis <= x.rank; axis++) {
-        shape[axis] = axis == added ? nn_fixed(1) : x.shape[axis - (axis > added)];
+    for (int axis = 0, old = 0; axis <= x.rank; axis++) {
+        shape[axis] = axis == added ? nn_fixed(1) : x.shape[old++];
     }
     const nn_tensor result = nn_with_shape(x, shape, x.rank + 1);
     if (x.rank == 0) {

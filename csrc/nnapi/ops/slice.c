@@ -105,7 +105,8 @@ static nn_tensor narrow(const nn_node *node) {
     return nn_reshape(model, x, shape, x.rank - 1);
 }
 
-enum { BY_LENGTH, BY_COUNT, MOST_PIECES = 1 << 16 };
+enum { BY_LENGTH, BY_COUNT };
+enum { MOST_PIECES = 1 << 16 };
 
 static nn_value split(const nn_node *node) {
     nn_model *model = node->model;

@@ -73,7 +73,8 @@ def _payload(source: int, data: bytes, buffers: Sequence[NDArray[np.uint8]]) -> 
     number, offset, size = struct.unpack("3I", data)
     require(number < len(buffers), f"weight {number} is missing")
     require(offset + size <= buffers[number].size, f"a value lies outside weight {number}")
-    return buffers[number][offset : offset + size]
+    part: NDArray[np.uint8] = buffers[number][offset : offset + size]
+    return part
 
 
 def _value(index: int, operand: Operand, payload: NDArray[np.uint8]) -> NDArray[Any]:

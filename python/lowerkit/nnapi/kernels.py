@@ -108,8 +108,15 @@ def _convolve(
     return np.asarray(total)
 
 
+def _conv_tail(
+    code: int, is_nchw: bool = False, across: int = 1, down: int = 1
+) -> tuple[int, bool, int, int]:
+    """The last inputs of a convolution, with those that may be left out."""
+    return code, is_nchw, across, down
+
+
 def _conv(x: Array, weight: Array, bias: Array, *options: Any) -> Array:
-    code, is_nchw, across, down = (*options[6:], *(0, False, 1, 1)[len(options) - 6 :])
+    code, is_nchw, across, down = _conv_tail(*options[6:])
     _check_filter(weight, bias, 0)
     y = _convolve(_nhwc(x, is_nchw), weight, options[:6], 1, (down, across))
     return _back(_fuse(y + bias, code), is_nchw)
@@ -117,7 +124,7 @@ def _conv(x: Array, weight: Array, bias: Array, *options: Any) -> Array:
 
 def _depthwise_conv(x: Array, weight: Array, bias: Array, *options: Any) -> Array:
     multiplier = options[6]
-    code, is_nchw, across, down = (*options[7:], *(0, False, 1, 1)[len(options) - 7 :])
+    code, is_nchw, across, down = _conv_tail(*options[7:])
     _check_filter(weight, bias, 3)
     x = _nhwc(x, is_nchw)
     require(weight.shape[0] == 1, "the filter's first size must be 1")
@@ -167,7 +174,7 @@ def _log_softmax(x: Array, beta: float, axis: int = -1) -> Any:
     return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
 
 
-def _mean(x: Array, axes: Array, keeps: int) -> Array:
+def _mean(x: Array, axes: Array, keeps: int) -> Any:
     return np.atleast_1d(x.mean(tuple({_axis(x, axis) for axis in axes}), keepdims=keeps > 0))
 
 
@@ -187,7 +194,7 @@ def _concatenate(*inputs: Any) -> Array:
     return np.concatenate(parts, axis)
 
 
-def _strided_slice(x: Array, *options: Any) -> Array:
+def _strided_slice(x: Array, *options: Any) -> Any:
     begins, ends, steps, from_start, to_end, dropped = options
     require(begins.shape == ends.shape == steps.shape == (x.ndim,), "it needs a bound per axis")
     y = x[
@@ -205,9 +212,9 @@ def _gather(x: Array, axis: int, indices: Array) -> Any:
     return x.take(indices, axis)
 
 
-def _tile(x: Array, repeats: Array) -> Array:
+def _tile(x: Array, repeats: Array) -> Any:
     require(repeats.shape == (x.ndim,), "it needs a multiple for each axis")
-    return np.tile(x, repeats)
+    return np.tile(x, repeats.tolist())
 
 
 def _margins(x: Array, table: Array) -> Array:

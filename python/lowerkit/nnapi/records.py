@@ -23,6 +23,7 @@ from lowerkit.errors import UnreadableTensorError
 from lowerkit.nnapi.codes import FLOAT, INT, QUANT8, QUANT16
 
 _HIGHEST_RANK = 4
+_CONVOLUTION_ARGUMENTS = 9  # the rest are hints for cuDNN
 _PLAIN = frozenset([type(None), bool, int, float, str])
 _TYPES = {torch.float32: FLOAT, torch.int32: INT, torch.quint8: QUANT8, torch.qint32: INT}
 _FLOAT32 = np.dtype(np.float32)
@@ -209,7 +210,8 @@ class Records:
                 slots[node.output()] = self._new_slot(self._constant(attribute))
                 continue
             # Counting is far cheaper than the C++ exception that ends node.inputs().
-            wires = tuple(map(slot_of, map(node.inputsAt, range(node.inputsSize()))))
+            read = _CONVOLUTION_ARGUMENTS if kind == "aten::_convolution" else node.inputsSize()
+            wires = tuple(map(slot_of, map(node.inputsAt, range(read))))
             first, count = len(values), node.outputsSize()
             for index in range(count):
                 slots[node.outputsAt(index)] = first + index

@@ -170,10 +170,10 @@ class _NnapiSerializer:
         if return_shapes is not None and len(return_shapes) != len(outputs):
             cause = f"it has {len(return_shapes)} shapes for {len(outputs)} outputs"
             raise ConversionError(Problem("return_shapes", cause))
-        templates = [
-            _template(_chosen_sizes(n, sizes, return_shapes[n]) if return_shapes else sizes, *form)
-            for n, (sizes, *form, _) in enumerate(outputs)
-        ]
+        templates = []
+        for index, (sizes, kind, scale, zero_point, _) in enumerate(outputs):
+            shape = _chosen_sizes(index, sizes, return_shapes[index]) if return_shapes else sizes
+            templates.append(_template(shape, kind, scale, zero_point))
         return Serialized(
             array.array("i", blob),
             [_weight(*weight) if type(weight) is tuple else weight for weight in weights],
