@@ -92,3 +92,28 @@ def opset_find(versions: dict[int, Any], opset: int, base_opset: int, /) -> Any:
 
 def opset_tables() -> tuple[list[Any], list[Any], int]:
     """The operators, the procedures, and the most names that a rule may bind."""
+
+def nnapi_lower(
+    values: tuple[object, ...],
+    inputs: tuple[tuple[tuple[int, ...], int, float, int, bool], ...],
+    nodes: tuple[tuple[str, tuple[int, ...], int, int], ...],
+    result: int,
+    threads: int,
+    /,
+) -> tuple[
+    tuple[tuple[int, int, str], ...],
+    tuple[
+        bytes,
+        tuple[Any, ...],
+        str,
+        tuple[tuple[tuple[str, ...], int, float, int, int], ...],
+    ]
+    | None,
+]:
+    """Lower the records of lowerkit.nnapi.records, whose result is in the slot `result`.
+
+    Returns the problems, each as (input 0, node 1 or output 2; its index; the cause). If there are
+    none, it also returns the blob, the weights, the script, and the outputs as (sizes, type, scale,
+    zero point, dim order). A weight is a record's own tensor, or else (a new array or that tensor,
+    shape, strides, type, scale, zero point).
+    """

@@ -32,4 +32,8 @@ TARGETS: dict[str, tuple[Hook, ...]] = {
         Hook("executorch.backends.arm._passes.fuse_equal_placeholders_pass", "install_merging"),
         Hook("executorch.backends.arm.tosa.specification", "install_operator_scan"),
     ),
+    "nnapi": (
+        Hook("torch.backends._nnapi.serializer", "install_serializer"),
+        Hook("torch.backends._nnapi.prepare", "install_prepare"),
+    ),
 }
