@@ -1,0 +1,29 @@
+/* Pytrees for map: take one apart once, then read and build many of the same layout.
+ *
+ * A layout is a tuple (kind, type, context, children, flatten, unflatten), which
+ * higher_order_ops/layout.py also reads. `registry(value)` gives the last two as a pair, or None
+ * for a leaf. Plain tuples, lists and dicts never reach it. */
+#ifndef LK_BINDINGS_MAP_TREE_H
+#define LK_BINDINGS_MAP_TREE_H
+
+#include "bindings/bindings.h"
+
+typedef struct {
+    PyTypeObject *tensor;
+    PyObject *registry;
+} lk_tree_types;
+
+/* The tree's layout. Its leaves are appended to the list. */
+PyObject *lk_tree_describe(const lk_tree_types *types, PyObject *tree, PyObject *leaves);
+
+/* A tree whose leaves come one from each of a tuple of iterators. */
+PyObject *lk_tree_draw(PyObject *layout, PyObject *iterators);
+
+/* A tree of the leaves in a list. */
+PyObject *lk_tree_build(PyObject *layout, PyObject *leaves);
+
+/* Appends each leaf to its own one of a tuple of lists. Returns 1, or 0 if the tree has another
+ * layout, or -1 with an exception set. */
+int lk_tree_deal(const lk_tree_types *types, PyObject *layout, PyObject *tree, PyObject *columns);
+
+#endif

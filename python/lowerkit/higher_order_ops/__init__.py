@@ -1,0 +1,1 @@
+"""Our versions of torch's control-flow operators."""

@@ -1,0 +1,93 @@
+"""`map` on real tensors: what the C loop needs from torch, and the inputs that it hands back."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from lowerkit import _C
+from lowerkit.errors import MapError
+from lowerkit.higher_order_ops import layout, stacking
+from lowerkit.higher_order_ops.layout import Layout
+
+# Making every row's view at once would take more memory than small rows do, and leave the cache.
+VIEWS_AT_A_TIME = 128
+
+
+class Host(NamedTuple):
+    """csrc/bindings/map.c reads these by position."""
+
+    shape: str
+    nbytes: str
+    requires_grad: str
+    tensor_type: type
+    is_neg: Callable[[torch.Tensor], bool]
+    unbind: Callable[[torch.Tensor], Iterable[torch.Tensor]]
+    stack: Callable[[list[torch.Tensor]], torch.Tensor]
+    exchange: object
+    node_functions: Callable[[object], object]
+    rows_of: Callable[[torch.Tensor], Iterable[torch.Tensor]]
+    stack_column: Callable[[list[Any], Layout, int], object]
+    plan_blocks: Callable[[Layout, Any, int], object]
+    refuse_row: Callable[[Layout, object, int], NoReturn]
+
+
+def _rows_of(leaf: torch.Tensor) -> Iterable[torch.Tensor]:
+    # Indexing would give each row a backward step as large as the whole tensor.
+    if not stacking.is_plain(leaf):
+        return leaf.unbind()  # type: ignore[no-any-return]
+    return itertools.chain.from_iterable(map(torch.unbind, leaf.split(VIEWS_AT_A_TIME)))
+
+
+def _refuse_row(first: Layout, result: object, row: int) -> NoReturn:
+    _, other = _C.map_flatten(HOST, result)
+    name, expected, found = next(layout.differences(first, other, "result"))
+    raise MapError(f"map: {name} is {found} in row {row}, but {expected} in row 0")
+
+
+HOST = Host(
+    "shape",
+    "nbytes",
+    "requires_grad",
+    torch.Tensor,
+    torch.Tensor.is_neg,
+    torch.Tensor.unbind,
+    torch.stack,
+    stacking.EXCHANGE,
+    layout.node_functions,
+    _rows_of,
+    stacking.stack_column,
+    stacking.plan_blocks,
+    _refuse_row,
+)
+
+
+def count_rows(xs: Any) -> int:
+    leaves, xs_layout = _C.map_flatten(HOST, xs)
+
+    def names() -> list[str]:
+        return list(layout.leaf_names(xs_layout, "xs"))
+
+    layout.check_mappable(leaves, names)
+    # The TorchScript tracer turns a size into a tensor.
+    counts = [len(x.unbind()) if torch.jit.is_tracing() else x.size(0) for x in leaves]
+    for index, count in enumerate(counts):
+        if count != counts[0]:
+            raise layout.unequal_rows(names(), index, count, counts[0])
+    return int(counts[0])
+
+
+def unstack(xs: Any) -> list[Any]:
+    count = count_rows(xs)
+    rows: list[Any] = []
+    if count:
+        host = HOST._replace(rows_of=HOST.unbind)
+        _C.map_rows(host, rows.append, xs, (), False, count)
+    return rows
+
+
+def stack(trees: Iterable[Any]) -> Any:
+    if not (trees := tuple(trees)):
+        raise MapError("map: there are no rows to stack, so their structure is unknown")
+    return _C.map_stack(HOST, trees)

@@ -1,0 +1,50 @@
+"""Runs a body with each of its operators passing through our hands, below autograd."""
+
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# Batch and instance norm write to these, though their schemas do not say so.
+_STATISTICS = ("running_mean", "running_var")
+
+
+class Interceptor(TorchDispatchMode):  # type: ignore[misc]
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # to be skipped, torch would import it, which takes seconds
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.intercept(operator, args, kwargs or {})
+
+    def intercept(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _parameters(operator: Any) -> list[Any]:
+    return operator._schema.arguments if isinstance(operator, torch._ops.OpOverload) else []
+
+
+def named_arguments(operator: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(operator)
+    defaults = {each.name: each.default_value for each in parameters}
+    return defaults | {each.name: x for each, x in zip(parameters, args, strict=False)} | kwargs
+
+
+def written(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that the operator changes in place."""
+    given = named_arguments(operator, args, kwargs)
+    return tensors_in(
+        [
+            given[each.name]
+            for each in _parameters(operator)
+            if each.name in _STATISTICS or (each.alias_info and each.alias_info.is_write)
+        ]
+    )

@@ -1,0 +1,102 @@
+"""`map` in a graph. Dynamo reads these functions, and makes the body a subgraph of `map_impl`.
+
+That operator takes only tensors, none of which may share memory, and needs a row to look at.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo.comptime import comptime
+from torch._higher_order_ops.utils import _maybe_compile_and_run_fn
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils import _pytree as pytree
+
+from lowerkit.errors import MapError
+from lowerkit.higher_order_ops import graph_repair, layout
+from lowerkit.higher_order_ops.map import map_impl
+
+_BITS = "lowerkit: the bits of"
+
+
+def _with_a_row(x: Any) -> Any:
+    """The tensor, or one row of ones if it turns out to have none."""
+    padded = torch.cat([x, x.new_ones((1, *x.shape[1:]))])
+    # A slice would do, but its length could not be proven positive when the graph is traced again.
+    return padded.index_select(0, torch.arange(torch.sym_max(x.size(0), 1), device=x.device))
+
+
+def _as_output(leaf: Any) -> Any:
+    if isinstance(leaf, (bool, torch.SymBool)):
+        return torch.full((), leaf, dtype=torch.bool)
+    if isinstance(leaf, (int, torch.SymInt)):
+        return torch.full((), leaf, dtype=torch.int64)
+    if leaf is not None and not isinstance(leaf, torch.Tensor):
+        raise MapError(f"map: the body returned a {type(leaf).__name__}; {layout.RESULT_RULE}")
+    return leaf
+
+
+def _as_bits(x: Any) -> Any:
+    """The backward of `map_impl` fails on an integer output, so it travels as a float's bits."""
+    if x is None or x.is_floating_point() or x.is_complex():
+        return x
+    return {(_BITS, x.dtype): x.to(torch.int64).view(torch.float64).clone()}
+
+
+def _is_bits(node: Any) -> bool:
+    return type(node) is dict and any(type(key) is tuple and _BITS in key for key in node)
+
+
+def _from_bits(node: Any) -> Any:
+    if not _is_bits(node):
+        return node
+    (((_, dtype), bits),) = node.items()
+    return bits.detach().view(torch.int64).to(dtype)
+
+
+def _checked_leaves(xs: Any) -> tuple[list[Any], Any]:
+    leaves, spec = pytree.tree_flatten(xs)
+
+    def names() -> list[str]:
+        return ["xs" + pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(xs)]
+
+    layout.check_mappable(leaves, names)
+    for index, leaf in enumerate(leaves[1:], 1):
+        if guard_or_false(leaf.size(0) != leaves[0].size(0)):
+            raise layout.unequal_rows(names(), index, leaf.size(0), leaves[0].size(0))
+        torch._check(leaf.size(0) == leaves[0].size(0))
+    return leaves, spec
+
+
+def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...]) -> Any:
+    leaves, xs_spec = _checked_leaves(xs)
+    count = leaves[0].size(0)
+    operator, may_be_empty = map_impl, False
+    comptime(graph_repair.prepare_call)
+    mapped = [_with_a_row(leaf) for leaf in leaves] if may_be_empty else leaves
+    arg_leaves, args_spec = pytree.tree_flatten(args)
+
+    def body(*flat: Any) -> Any:
+        row = pytree.tree_unflatten(flat[: len(mapped)], xs_spec)
+        operands = iter(flat[len(mapped) :])
+        flat_args = [next(operands) if isinstance(x, torch.Tensor) else x for x in arg_leaves]
+        results, spec = pytree.tree_flatten(f(row, *pytree.tree_unflatten(flat_args, args_spec)))
+        outputs = [_as_output(leaf) for leaf in results]
+        aliased = [leaf is not None for leaf in outputs]
+        comptime(graph_repair.find_aliased_outputs)
+        copies = [x.clone() if copy else x for x, copy in zip(outputs, aliased, strict=True)]
+        has_backward = any(x is not None and x.requires_grad for x in copies)
+        if has_backward and not torch.compiler.is_exporting():
+            copies = [_as_bits(x) for x in copies]
+        return pytree.tree_unflatten(copies, spec)
+
+    stacked = operator(body, mapped, [x for x in arg_leaves if isinstance(x, torch.Tensor)])
+    stacked = pytree.tree_map(_from_bits, stacked, is_leaf=_is_bits)
+    if may_be_empty:
+        return pytree.tree_map(lambda x: x if x is None else x.narrow(0, 0, count), stacked)
+    return stacked
+
+
+def compile_and_record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...]) -> Any:
+    _checked_leaves(xs)  # Dynamo would wrap the error in one of its own
+    return _maybe_compile_and_run_fn(record, f, xs, args)

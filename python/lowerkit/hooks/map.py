@@ -1,0 +1,102 @@
+"""The `map` target: stock's `map`, the kernels of `map_impl`, and its lowering to ONNX."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._C._functorch import TransformType
+
+from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
+
+# Stock has no rule for these, so an exported program cannot run under them.
+_TRANSFORMS = (TransformType.Vmap, TransformType.Grad, TransformType.Jvp)
+
+# `_redirect` runs with stock's globals, where the patch puts these.
+_lowerkit_count: Callable[[], None]
+_lowerkit_map: Callable[..., Any]
+
+
+def _redirect(f: Any, xs: Any, *args: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling():
+        _lowerkit_count()  # noqa: F821
+    return _lowerkit_map(f, xs, *args)  # noqa: F821
+
+
+def _set_entries(
+    patch: Patch, table: dict[Any, Any], ours: dict[Any, Any], changed: Callable[[], object]
+) -> None:
+    stock = {key: table[key] for key in ours.keys() & table.keys()}
+
+    def apply() -> None:
+        table.update(ours)
+        changed()
+
+    def undo() -> None:
+        for key in [key for key, value in ours.items() if table.get(key) is value]:
+            if key in stock:
+                table[key] = stock[key]
+            else:
+                del table[key]
+        changed()
+
+    patch.change(apply, undo)
+
+
+def install_loop(_: ModuleType, patch: Patch) -> None:
+    """The host is all of torch, since stock's module is imported long before torch is usable."""
+    host = importlib.import_module("torch._higher_order_ops.map")
+    operator = host.map_impl
+    require_parameters(host.map, "f", "xs", "args")
+    require_parameters(host.map_dense, "f", "xs", "pos_args")
+    if host.map.__closure__ is not None or host.map.__globals__.get("torch") is not torch:
+        raise SeamError("another library has replaced map")
+    if operator.py_kernels.get(DispatchKey.CompositeExplicitAutograd) is not host.map_dense:
+        raise SeamError("map_dense is not the kernel of map_impl")
+    stock_autograd = operator.py_kernels[DispatchKey.Autograd]
+    ours = importlib.import_module("lowerkit.higher_order_ops.map")
+
+    def dense(f: Any, xs: Any, pos_args: Any) -> Any:
+        patch.tally.count_call()
+        return ours.map_dense(f, xs, pos_args)
+
+    def autograd(f: Any, xs: Any, pos_args: Any) -> Any:
+        # A graph needs a backward that is one operator too.
+        kernel = stock_autograd if ours.is_symbolic((xs, pos_args)) else dense
+        return kernel(f, xs, pos_args)
+
+    def transformed(transform: Any, f: Any, xs: Any, pos_args: Any) -> Any:
+        if ours.is_symbolic((xs, pos_args)):
+            raise NotImplementedError(f"map cannot be traced under {transform.key()}")
+        return dense(f, xs, pos_args)
+
+    kernels = {DispatchKey.CompositeExplicitAutograd: dense, DispatchKey.Autograd: autograd}
+    rules = {key: transformed for key in _TRANSFORMS if key not in operator.functorch_table}
+    names = {"_lowerkit_count": patch.tally.count_call, "_lowerkit_map": ours.map}
+    _set_entries(patch, operator.py_kernels, kernels, operator._dispatch_cache.clear)
+    _set_entries(patch, operator.functorch_table, rules, lambda: None)
+    _set_entries(patch, host.map.__globals__, names, lambda: None)
+    # Users import `map` by name, often before they patch. New code reaches all those references.
+    set_code = functools.partial(setattr, host.map, "__code__")
+    stock_code = host.map.__code__
+    patch.change(lambda: set_code(_redirect.__code__), lambda: set_code(stock_code))
+
+
+def install_onnx(host: ModuleType, patch: Patch) -> None:
+    require_parameters(host.ONNXRegistry.get_decomps, "self", "target")
+    require_parameters(host.OnnxDecompMeta, "onnx_function", "fx_target", "signature")
+    require_mentions(host.ONNXRegistry.is_registered, ["get_decomps"])
+
+    def lowerings(stock: Callable[..., Any], registry: Any, target: Any) -> Any:
+        found = stock(registry, target)
+        if found or target is not torch.ops.higher_order.map_impl:
+            return found
+        from lowerkit.onnx import map_loop  # it imports the rest of the exporter
+
+        patch.tally.count_call()
+        return map_loop.registry_entries()
+
+    patch.wrap(host.ONNXRegistry, "get_decomps", lowerings)
