@@ -65,7 +65,7 @@ bool lk_copy_row(const lk_tensor_exchange *exchange, PyObject *whole, Py_ssize_t
     borrowed_tensor to;
     const size_t bytes = borrow_dense(exchange, row, &from);
     if (!bytes || !borrow_dense(exchange, whole, &to) || to.rank != from.rank + 1 ||
-        index >= to.shape[0] || memcmp(&to.type, &from.type, sizeof to.type) != 0) {
+        index < 0 || index >= to.shape[0] || memcmp(&to.type, &from.type, sizeof to.type) != 0) {
         return false;
     }
     for (int axis = 0; axis < from.rank; axis++) {

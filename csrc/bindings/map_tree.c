@@ -10,6 +10,8 @@ static node_kind kind_of(PyObject *layout) {
     return (node_kind)PyLong_AsSsize_t(PyTuple_GetItem(layout, KIND));
 }
 
+bool lk_tree_is_tensor(PyObject *layout) { return kind_of(layout) == TENSOR; }
+
 static node_kind leaf_kind(const lk_tree_types *types, PyObject *leaf) {
     if (PyObject_TypeCheck(leaf, types->tensor)) {
         return TENSOR;

@@ -16,10 +16,12 @@ typedef struct {
 /* The tree's layout. Its leaves are appended to the list. */
 PyObject *lk_tree_describe(const lk_tree_types *types, PyObject *tree, PyObject *leaves);
 
+bool lk_tree_is_tensor(PyObject *layout);
+
 /* A tree whose leaves come one from each of a tuple of iterators. */
 PyObject *lk_tree_draw(PyObject *layout, PyObject *iterators);
 
-/* A tree of the leaves in a list. */
+/* A tree of the leaves in a sequence. */
 PyObject *lk_tree_build(PyObject *layout, PyObject *leaves);
 
 /* Appends each leaf to its own one of a tuple of lists. Returns 1, or 0 if the tree has another

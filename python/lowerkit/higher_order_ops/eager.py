@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,15 +13,17 @@ from lowerkit.higher_order_ops.layout import Layout
 
 # Making every row's view at once would take more memory than small rows do, and leave the cache.
 VIEWS_AT_A_TIME = 128
+PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 
 class Host(NamedTuple):
-    """csrc/bindings/map.c reads these by position."""
+    """C reads these by position (csrc/bindings/map_results.h). The strings name attributes."""
 
     shape: str
     nbytes: str
     requires_grad: str
     tensor_type: type
+    parameter_type: type
     is_neg: Callable[[torch.Tensor], bool]
     unbind: Callable[[torch.Tensor], Iterable[torch.Tensor]]
     stack: Callable[[list[torch.Tensor]], torch.Tensor]
@@ -29,21 +31,24 @@ class Host(NamedTuple):
     node_functions: Callable[[object], object]
     rows_of: Callable[[torch.Tensor], Iterable[torch.Tensor]]
     stack_column: Callable[[list[Any], Layout, int], object]
-    plan_blocks: Callable[[Layout, Any, int], object]
-    refuse_row: Callable[[Layout, object, int], NoReturn]
+    plan: Callable[[Layout, Any, int], object]
+    refuse_row: Callable[[Layout, object, int], None]
 
 
 def _rows_of(leaf: torch.Tensor) -> Iterable[torch.Tensor]:
-    # Indexing would give each row a backward step as large as the whole tensor.
-    if not stacking.is_plain(leaf):
-        return leaf.unbind()  # type: ignore[no-any-return]
-    return itertools.chain.from_iterable(map(torch.unbind, leaf.split(VIEWS_AT_A_TIME)))
+    # Each slice would have a backward step as large as the whole tensor.
+    is_tracked = leaf.requires_grad and torch.is_grad_enabled()
+    is_dense = type(leaf) in PLAIN_CLASSES and leaf.layout is torch.strided
+    if is_tracked or not is_dense or torch._C._are_functorch_transforms_active():
+        return list(leaf.unbind())
+    starts = range(0, leaf.size(0), VIEWS_AT_A_TIME)
+    return itertools.chain.from_iterable(leaf[at : at + VIEWS_AT_A_TIME].unbind() for at in starts)
 
 
-def _refuse_row(first: Layout, result: object, row: int) -> NoReturn:
+def _refuse_row(first: Layout, result: object, row: int) -> None:
     _, other = _C.map_flatten(HOST, result)
-    name, expected, found = next(layout.differences(first, other, "result"))
-    raise MapError(f"map: {name} is {found} in row {row}, but {expected} in row 0")
+    for name, expected, found in layout.differences(first, other, "result"):
+        raise MapError(f"map: {name} is {found} in row {row}, but {expected} in row 0")
 
 
 HOST = Host(
@@ -51,6 +56,7 @@ HOST = Host(
     "nbytes",
     "requires_grad",
     torch.Tensor,
+    torch.nn.Parameter,
     torch.Tensor.is_neg,
     torch.Tensor.unbind,
     torch.stack,
@@ -58,7 +64,7 @@ HOST = Host(
     layout.node_functions,
     _rows_of,
     stacking.stack_column,
-    stacking.plan_blocks,
+    stacking.plan,
     _refuse_row,
 )
 

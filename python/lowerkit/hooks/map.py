@@ -1,8 +1,9 @@
 """The `map` target: stock's `map`, the kernels of `map_impl`, and its lowering to ONNX."""
 
+import contextlib
 import functools
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -46,6 +47,22 @@ def _set_entries(
     patch.change(apply, undo)
 
 
+@contextlib.contextmanager
+def _earlier_sizes_set_aside(xs: Any) -> Iterator[None]:
+    """Stock traces the body, and blames it for data-dependent sizes that were made before it.
+
+    The ONNX exporter leaves those unclaimed whenever it runs a graph to promote its types.
+    """
+    shapes = getattr(getattr(xs[0], "fake_mode", None), "shape_env", None)
+    pending = getattr(shapes, "pending_fresh_unbacked_symbols", [])
+    earlier = pending.copy()
+    pending.clear()
+    try:
+        yield
+    finally:
+        pending[:0] = earlier
+
+
 def install_loop(_: ModuleType, patch: Patch) -> None:
     """The host is all of torch, since stock's module is imported long before torch is usable."""
     host = importlib.import_module("torch._higher_order_ops.map")
@@ -64,9 +81,11 @@ def install_loop(_: ModuleType, patch: Patch) -> None:
         return ours.map_dense(f, xs, pos_args)
 
     def autograd(f: Any, xs: Any, pos_args: Any) -> Any:
+        if not ours.is_symbolic((xs, pos_args)):
+            return dense(f, xs, pos_args)
         # A graph needs a backward that is one operator too.
-        kernel = stock_autograd if ours.is_symbolic((xs, pos_args)) else dense
-        return kernel(f, xs, pos_args)
+        with _earlier_sizes_set_aside(xs):
+            return stock_autograd(f, xs, pos_args)
 
     def transformed(transform: Any, f: Any, xs: Any, pos_args: Any) -> Any:
         if ours.is_symbolic((xs, pos_args)):
