@@ -23,7 +23,8 @@ static Py_ssize_t count_plain_rows(const lk_map_host *host, PyObject *leaves) {
     Py_ssize_t count = 0;
     for (Py_ssize_t index = 0; index < PyList_Size(leaves); index++) {
         PyObject *leaf = PyList_GetItem(leaves, index);
-        if (!Py_IS_TYPE(leaf, host->types.tensor) && (PyObject *)Py_TYPE(leaf) != host->fields[LK_HOST_PARAMETER]) {
+        if (!Py_IS_TYPE(leaf, host->types.tensor) &&
+            (PyObject *)Py_TYPE(leaf) != host->fields[LK_HOST_PARAMETER]) {
             return 0;
         }
         PyObject *shape = PyObject_GetAttr(leaf, host->fields[LK_HOST_SHAPE]);

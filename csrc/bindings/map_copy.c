@@ -64,8 +64,8 @@ bool lk_copy_row(const lk_tensor_exchange *exchange, PyObject *whole, Py_ssize_t
     borrowed_tensor from;
     borrowed_tensor to;
     const size_t bytes = borrow_dense(exchange, row, &from);
-    if (!bytes || !borrow_dense(exchange, whole, &to) || to.rank != from.rank + 1 ||
-        index < 0 || index >= to.shape[0] || memcmp(&to.type, &from.type, sizeof to.type) != 0) {
+    if (!bytes || !borrow_dense(exchange, whole, &to) || to.rank != from.rank + 1 || index < 0 ||
+        index >= to.shape[0] || memcmp(&to.type, &from.type, sizeof to.type) != 0) {
         return false;
     }
     for (int axis = 0; axis < from.rank; axis++) {

@@ -51,8 +51,8 @@ static bool pour(const lk_map_results *results, const lk_outlet *to) {
         PyObject *row = Py_XNewRef(PyList_GetItem(fresh, offset));
         if (!row || !copy_row(results, to, row, index)) {
             PyObject *number = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(index);
-            ok = number && PyList_Append(to->late, number) == 0 &&
-                 PyList_Append(to->rows, row) == 0;
+            ok =
+                number && PyList_Append(to->late, number) == 0 && PyList_Append(to->rows, row) == 0;
             Py_XDECREF(number);
         }
         Py_XDECREF(row);

@@ -50,7 +50,9 @@ def find_aliased_outputs(context: Any) -> None:
         node = output.as_proxy()
         is_tensor = isinstance(node, torch.fx.Proxy)
         aliased.append(is_tensor and (_repeats(node.node, seen) or node.node.graph is not graph))
-    translator.symbolic_locals["aliased"] = ListVariable(list(map(ConstantVariable.create, aliased)))
+    translator.symbolic_locals["aliased"] = ListVariable(
+        list(map(ConstantVariable.create, aliased))
+    )
 
 
 def _separate_inputs(call: Any, fake_mode: Any) -> None:

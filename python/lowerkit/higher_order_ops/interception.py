@@ -6,6 +6,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+eval_frame = torch._C._dynamo.eval_frame
+
 # Batch and instance norm write to these, though their schemas do not say so.
 _STATISTICS = ("running_mean", "running_var")
 
@@ -15,13 +17,19 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # to be skipped, torch would import it, which takes seconds
+        return False  # torch's way imports Dynamo, which takes seconds; ours is below
 
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.intercept(operator, args, kwargs or {})
 
     def intercept(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+
+_SKIP = eval_frame._FrameAction.SKIP
+eval_frame.set_code_exec_strategy(
+    Interceptor.__torch_dispatch__.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP)
+)
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:

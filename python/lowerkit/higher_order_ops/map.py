@@ -56,7 +56,9 @@ def _loop(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], spread: bool) -
         )
         if count:
             return eager.stack([body(row) for row in eager.unstack(xs)])
-    return _C.map_rows(HOST, f, xs, args, spread, count) if count else no_rows.empty_results(body, xs)
+    return (
+        _C.map_rows(HOST, f, xs, args, spread, count) if count else no_rows.empty_results(body, xs)
+    )
 
 
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:

@@ -24,7 +24,7 @@ def _shapes_only(operator: Any, args: Any, kwargs: Any) -> Any:
 class _Rehearsal(Interceptor):
     """Keeps operators from changing the caller's tensors, or failing over made-up values.
 
-    Fake tensors would do both, but cannot take a branch, and would stay in a model that caches them.
+    Fake tensors would do both, but cannot branch, and would stay in a model that caches them.
     """
 
     def __init__(self) -> None:
@@ -35,6 +35,8 @@ class _Rehearsal(Interceptor):
         targets = written(operator, args, kwargs)
         if spares := {id(x): x.clone() for x in targets if _address(x) not in self._made_here}:
             args, kwargs = pytree.tree_map(lambda x: spares.get(id(x), x), (args, kwargs))
+        if kwargs.get("generator") is not None:
+            kwargs = kwargs | {"generator": kwargs["generator"].clone_state()}
         try:
             result = operator(*args, **kwargs)
         except (RuntimeError, IndexError) as error:
@@ -52,7 +54,7 @@ def _zeros(gradients: Any, _: Any) -> tuple[torch.Tensor | None, ...]:
 
 
 def _silence_gradients(results: list[torch.Tensor], first_step: int, end_step: int) -> None:
-    """A made-up row may have an infinite slope, and zero times that would put NaN in the weights."""
+    """A made-up row may have an infinite slope, and zero times that is NaN."""
     nodes, seen = [result.grad_fn for result in results], set()
     while nodes:
         node = nodes.pop()

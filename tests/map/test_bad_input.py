@@ -1,0 +1,187 @@
+"""Errors name the leaf and the row, and leave nothing behind."""
+
+import collections
+import gc
+import re
+import signal
+import sys
+import weakref
+
+import pytest
+import torch
+
+import lowerkit
+from lowerkit import _C
+from lowerkit.higher_order_ops import stacking
+from lowerkit.higher_order_ops.eager import HOST
+from lowerkit.higher_order_ops.map import _stack_pytree, _unstack_pytree
+from lowerkit.higher_order_ops.map import map as map_
+from support.maps import Pair
+
+ONES = torch.ones(3, 2)
+
+
+def refusal(message):
+    return pytest.raises(lowerkit.MapError, match=re.escape(message))
+
+
+BAD_XS = [
+    (torch.tensor(1.0), "xs is a 0-d tensor"),
+    ({"a": ONES, "b": Pair(ONES, ONES[0, 0])}, "xs['b'].right is a 0-d tensor"),
+    ([], "nothing to map over"),
+    ({"a": ()}, "nothing to map over"),
+    ([ONES, 2], "xs[1] is of type int; xs may hold only tensors"),
+    (None, "xs is None"),
+    ((ONES, [ONES[:2]]), "xs[1][0] has 2 rows, but xs[0] has 3"),
+    (collections.OrderedDict(p=ONES[:0], q=ONES), "xs['q'] has 3 rows, but xs['p'] has 0"),
+]
+
+
+@pytest.mark.parametrize(("xs", "message"), BAD_XS)
+def test_bad_xs(xs, message):
+    with refusal(message):
+        map_(pytest.fail, xs)
+    with refusal(message):
+        _unstack_pytree(xs)
+
+
+def test_the_error_has_stocks_type():
+    assert issubclass(lowerkit.MapError, RuntimeError)
+
+
+def fresh(*shape):
+    return torch.zeros(shape)
+
+
+CHANGES = [
+    (lambda: fresh(2), lambda: fresh(3), "result has shape (3,) in row {}, but (2,) in row 0"),
+    (lambda: fresh(2), lambda: fresh(1), "result has shape (1,) in row {}, but (2,) in row 0"),
+    (lambda: fresh(2), lambda: fresh(0), "result has shape (0,) in row {}"),
+    (lambda: fresh(2, 3), lambda: fresh(3, 2), "result has shape (3, 2) in row {}"),
+    (lambda: [1, {"k": fresh()}], lambda: [1, {"k": fresh(1)}], "result[1]['k'] has shape (1,)"),
+    (lambda: fresh(2), lambda: fresh(2).to("meta"), "result is on meta in row {}, but cpu in"),
+    (lambda: fresh(2), lambda: None, "result is None in row {}, but a tensor in row 0"),
+    (
+        lambda: Pair(1, None),
+        lambda: Pair(1, fresh()),
+        "result.right is a tensor in row {}, but None",
+    ),
+    (lambda: (1, 2), lambda: (1, 2.5), "result[1] is a float in row {}, but an integer in row 0"),
+    (lambda: (1, 2), lambda: (1,), "result is a tuple of 1 in row {}, but a tuple of 2 in row 0"),
+    (lambda: (1, 2), lambda: [1, 2], "result is a list of 2 in row {}, but a tuple of 2"),
+    (lambda: {"a": 1}, lambda: {"b": 1}, "result is a dict with keys ['b'] in row {}"),
+    (
+        lambda: collections.OrderedDict(a=1),
+        lambda: collections.OrderedDict(b=1),
+        "OrderedDict of 1 with ['b'] in row {}",
+    ),
+]
+
+
+@pytest.mark.parametrize(("usual", "odd", "message"), CHANGES)
+@pytest.mark.parametrize(("count", "row"), [(3, 2), (200, 128), (200, 199)])
+@pytest.mark.parametrize("exchange", [stacking.EXCHANGE, None], ids=["by C", "by torch"])
+def test_rows_that_differ(usual, odd, message, count, row, exchange, monkeypatch):
+    monkeypatch.setattr(stacking, "EXCHANGE", exchange)
+    with refusal(message.format(row)):
+        map_(lambda index: odd() if index >= row else usual(), torch.arange(count))
+
+
+@pytest.mark.parametrize("count", [0, 1, 100])
+def test_a_result_that_cannot_be_stacked(count):
+    with refusal("result[1] is a str in row 0; a result may hold only tensors, integers and None"):
+        map_(lambda row: (row, "text"), torch.ones(count))
+
+
+def test_nothing_to_stack():
+    with refusal("there are no rows to stack"):
+        _stack_pytree([])
+
+
+def test_a_tree_that_contains_itself():
+    endless = []
+    endless += [endless, endless]
+    for f, xs in ((torch.sin, endless), (lambda row: endless, ONES)):
+        with pytest.raises(RecursionError, match="contains itself, or is more than 200 levels"):
+            map_(f, xs)
+
+
+@pytest.mark.parametrize("error", [KeyError("k"), StopIteration(), KeyboardInterrupt()])
+@pytest.mark.parametrize("last", [0, 2, 150])
+def test_an_exception_passes_through_and_leaks_nothing(error, last):
+    made, extra = [], object()
+
+    def body(row, _):
+        if row["x"] == last:
+            raise error
+        result = row["x"] * 2
+        made.extend([weakref.ref(result), weakref.ref(row["x"])])
+        return [result, None]
+
+    references = sys.getrefcount(extra), sys.getrefcount(body)
+    with pytest.raises(type(error)) as caught:
+        map_(body, {"x": torch.arange(200)}, extra)
+    assert caught.value is error
+    assert (error.__context__, error.__cause__) == (None, None)
+    error.__traceback__ = None
+    del caught
+    assert len(made) == 2 * last
+    assert not any(reference() is not None for reference in made)
+    assert (sys.getrefcount(extra), sys.getrefcount(body)) == references
+
+
+def test_many_calls_leak_no_objects():
+    xs = {"a": torch.ones(20, 2), "b": Pair(torch.ones(20), collections.deque([torch.ones(20)]))}
+
+    def blocks_after(calls):
+        for _ in range(calls):
+            map_(lambda row: (row, row["a"] * 2, 1000, None), xs)
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    before = blocks_after(50)
+    assert blocks_after(1000) - before < 500  # a leak would be one a call at least
+
+
+def test_ctrl_c_stops_a_body_that_runs_no_python():
+    previous = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    rows = torch.zeros(()).expand(20_000_000)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.02)
+        with pytest.raises(KeyboardInterrupt):
+            map_(torch.Tensor.dim, rows)
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def planned(*plan):
+    return HOST._replace(plan=lambda layout, columns, count: plan)
+
+
+MISUSES = [
+    ((), 0, "must be a Host"),
+    (HOST._replace(tensor_type=3), 0, "must be a Host"),
+    (HOST, 99, "fewer rows than its shape says"),
+    (HOST._replace(unbind=len), 0, "not iterable"),
+    (planned(1), 0, "takes exactly 4 arguments"),
+    (planned(1, (([], 3, [], 1),), None, list), 0, "must be Tensor"),
+    (planned(1, (), None, list), 0, "index out of range"),
+    (HOST._replace(node_functions=str), 0, "must return a pair"),
+]
+
+
+@pytest.mark.parametrize(("host", "count", "message"), MISUSES)
+def test_direct_calls_of_the_loop(host, count, message):
+    with pytest.raises((TypeError, ValueError, IndexError), match=message):
+        _C.map_rows(host, lambda row: Pair(row, 1), torch.ones(20), (), False, count)
+
+
+def test_c_copies_nothing_past_a_result_that_is_too_small():
+    whole, late = torch.zeros(30), []
+
+    def plan(layout, columns, count):
+        return 4, ((columns[0], whole[:5], late, 9),), None, lambda: [whole]
+
+    _C.map_rows(HOST._replace(plan=plan), torch.exp, torch.zeros(20), (), False, 0)
+    assert (whole.tolist(), late) == ([1] * 5 + [0] * 25, list(range(5, 20)))

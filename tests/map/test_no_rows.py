@@ -1,0 +1,88 @@
+"""Zero rows give empty results of the right shape and type, and change nothing else."""
+
+import copy
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from lowerkit.higher_order_ops.map import map as map_
+from support.maps import Pair
+
+
+def test_shapes_and_types():
+    def body(row, gain):
+        return {"a": Pair(row[0].sum() * gain, None), "b": row[1].outer(row[1]), "c": 3}
+
+    found = map_(body, (torch.ones(0, 2), torch.ones(0, 3, dtype=torch.int16)), 0.5)
+    expected = {
+        "a": Pair(torch.ones(0), None),
+        "b": torch.ones(0, 3, 3, dtype=torch.int16),
+        "c": torch.ones(0, dtype=torch.int64),
+    }
+    assert_close(found, expected)
+
+
+BODIES = {
+    "branch": (lambda row: row if row.sum() > 0 else -row, (0, 2, 2)),
+    "singular": (torch.linalg.inv, (0, 2, 2)),
+    "out of range": (lambda row: torch.ones(1, 5)[row.long()], (0, 2, 2, 5)),
+    "integer division": (lambda row: row.long() // (row.long() - 1), (0, 2, 2)),
+    "in place": (lambda row: row.mul_(2).unsqueeze_(0), (0, 1, 2, 2)),
+    "nested": (lambda row: map_(torch.sum, row[:0]), (0, 0)),
+    "cond": (lambda row: torch.cond(row.sum() > 0, torch.sin, torch.cos, (row,)), (0, 2, 2)),
+}
+
+
+@pytest.mark.parametrize(("body", "shape"), BODIES.values(), ids=BODIES)
+def test_bodies_that_mind_their_values(body, shape):
+    assert map_(body, torch.ones(0, 2, 2)).shape == shape
+
+
+def test_a_fault_in_the_body_is_still_reported():
+    with pytest.raises(RuntimeError, match="must match the size of tensor b"):
+        map_(lambda row: row + torch.ones(3), torch.ones(0, 2))
+
+
+def test_the_model_and_the_generator_are_left_alone():
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(3), torch.nn.Dropout())
+    model.register_buffer("calls", torch.zeros(()))
+    weights, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+
+    def body(row):
+        model.calls += 1
+        model[0].running_var[0] = 9
+        return model(row)
+
+    assert map_(body, torch.ones(0, 4, 3)).shape == (0, 4, 3)
+    assert_close(model.state_dict(), weights)
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_a_generator_of_the_callers_is_left_alone():
+    generator = torch.Generator().manual_seed(1)
+    state = generator.get_state()
+    map_(lambda row: row + torch.rand(2, generator=generator), torch.ones(0, 2))
+    assert torch.equal(generator.get_state(), state)
+
+
+def test_gradients_are_zero_even_where_the_slope_is_infinite():
+    x, weight = torch.ones(0, 2, requires_grad=True), torch.ones(2, requires_grad=True)
+    shared = weight * 3
+    result = map_(lambda row: (row - row.mean()) / row.std() * shared, x)
+    (result.sum() + shared.sum()).backward()
+    assert_close((x.grad, weight.grad), (torch.ones(0, 2), torch.full((2,), 3.0)))
+
+
+def test_transforms():
+    def doubled(x):
+        return map_(lambda row: row * 2, x)
+
+    empty = torch.ones(0, 2)
+    assert torch.vmap(doubled)(torch.ones(3, 0, 2)).shape == (3, 0, 2)
+    assert_close(torch.func.jvp(doubled, (empty,), (empty,)), (empty, empty))
+    assert_close(torch.func.grad(lambda x: doubled(x).sum())(empty), empty)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert map_(torch.nn.Linear(2, 3), empty).dtype == torch.bfloat16
+    with torch.inference_mode():
+        assert map_(torch.nn.Linear(2, 3), empty).shape == (0, 3)

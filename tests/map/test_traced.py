@@ -1,0 +1,194 @@
+"""In a graph, map is torch's own map_impl, and gives the loop's values and gradients."""
+
+import importlib
+import io
+
+import pytest
+import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+import lowerkit
+from lowerkit.higher_order_ops.map import map as map_
+from support import maps, served_by
+from support.maps import Model, loop, loss
+
+DYNAMIC = ({0: torch.export.Dim("rows", min=0)},)
+stock_map = importlib.import_module("torch._higher_order_ops.map").map
+
+
+@pytest.fixture(autouse=True)
+def _fresh_dynamo():
+    torch._dynamo.reset()
+
+
+def rows(count):
+    signs = torch.tensor([1.0, -1.0]).repeat(count)[:count, None]
+    return ((torch.rand(count, 2) + 0.1) * signs).requires_grad_()
+
+
+def maps_in(module):
+    return len(module.graph.find_nodes(op="call_function", target=torch.ops.higher_order.map_impl))
+
+
+def outcome(function, model, x):
+    torch.manual_seed(1)
+    result = function(x)
+    inputs = [x, *model.parameters()]
+    return result, torch.autograd.grad(loss(result), inputs, materialize_grads=True)
+
+
+def assert_like_the_loop(function, model, counts):
+    reference = Model(model.scenario, loop)
+    for x in map(rows, counts):
+        assert_close(outcome(function, model, x), outcome(reference, reference, x))
+
+
+SCENARIOS = [maps.trees, maps.aliases, maps.nested, maps.filtered, maps.random]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "strict"), [*((each, False) for each in SCENARIOS), (maps.trees, True)]
+)
+def test_export(scenario, strict):
+    model = Model(scenario, map_)
+    program = torch.export.export(model, (rows(3),), dynamic_shapes=DYNAMIC, strict=strict)
+    assert maps_in(program) == 1
+    with served_by("map"):
+        assert_like_the_loop(program.module(), model, [1, 6])
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_compile(scenario):
+    model, backend = Model(scenario, map_), AotEagerAndRecordGraphs()
+    compiled = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
+    assert_like_the_loop(compiled, model, [4, 7])
+    (forward,), (backward,) = backend.fw_graphs, backend.bw_graphs
+    assert (maps_in(forward), maps_in(backward)) == (2 if scenario is maps.random else 1, 1)
+
+
+def test_inductor_uses_the_forward_mask():
+    def forward(x):
+        return map_(lambda row: (torch.dropout(row, 0.5, True), row.argmax(), None), x)
+
+    ones = torch.ones(6, 32, requires_grad=True)
+    kept, first, nothing = torch.compile(forward, fullgraph=True)(ones)
+    kept.sum().backward()
+    assert torch.equal(ones.grad, kept)
+    assert (len(kept.unique(dim=0)), first.tolist(), nothing) == (6, [0] * 6, None)
+
+
+@pytest.mark.parametrize(
+    ("mode", "wrap", "counts"),
+    [
+        ("real", lambda f: f, [3]),
+        ("fake", lambda f: f, [3]),
+        ("symbolic", lambda f: f, [3, 6]),
+        ("symbolic", torch.func.functionalize, [3, 6]),
+    ],
+    ids=["real", "fake", "symbolic", "functionalized"],
+)
+def test_make_fx(mode, wrap, counts):
+    def forward(run, x, weight):
+        return run(lambda row: (row * weight).add_(1).sin(), x)
+
+    weight = torch.randn(2, requires_grad=True)
+    graph = make_fx(wrap(lambda *args: forward(map_, *args)), tracing_mode=mode)(rows(3), weight)
+    assert maps_in(graph) == 1
+    mutates = "aten.add_" in graph.print_readable(print_output=False)
+    assert mutates == (wrap is not torch.func.functionalize)
+    for x in map(rows, counts):
+        found, expected = graph(x, weight), forward(loop, x, weight)
+        assert_close(found, expected)
+        assert_close(*(torch.autograd.grad(y.sum(), (x, weight)) for y in (found, expected)))
+
+
+def test_make_fx_of_a_backward_with_dropout():
+    def step(x):
+        kept = map_(lambda row: torch.dropout(row, 0.5, True), x)
+        return kept, *torch.autograd.grad(kept.sum(), x)
+
+    graph = make_fx(step, tracing_mode="symbolic")(torch.ones(3, 16, requires_grad=True))
+    kept, slope = graph(torch.ones(5, 16))
+    assert maps_in(graph) == 3
+    assert torch.equal(kept, slope)
+    assert set(kept.flatten().tolist()) == {0, 2}
+
+
+def test_a_draw_inside_cond_is_refused_under_autograd():
+    def body(row):
+        return torch.cond(row.sum() > 0, lambda: torch.dropout(row, 0.5, True), lambda: row * 2)
+
+    with pytest.raises(RuntimeError, match="draws random numbers inside cond"):
+        torch.compile(lambda x: map_(body, x), backend="eager", fullgraph=True)(rows(3))
+
+
+def test_fake_tensors_are_not_looped_over():
+    with FakeTensorMode() as mode:
+        x, layer = torch.ones(10**9, 2, requires_grad=True), torch.nn.Linear(2, 5)
+        result = map_(layer, x)
+        slopes = torch.autograd.grad(result.sum(), (x, layer.weight))
+    assert [each.shape for each in (result, *slopes)] == [(10**9, 5), (10**9, 2), (5, 2)]
+    outside = map_(torch.sum, x)
+    assert (outside.shape, outside.fake_mode) == ((10**9,), mode)
+
+
+def test_the_graph_is_stocks_wherever_stock_has_one():
+    def code(run):
+        program = torch.export.export(Model(maps.plain, run), (rows(3),), dynamic_shapes=DYNAMIC)
+        return [module.code for module in program.graph_module.modules()]
+
+    assert code(map_) == code(stock_map)
+
+
+def test_zero_rows():
+    model = Model(maps.plain, map_)
+    dynamic = torch.export.export(model, (rows(3),), dynamic_shapes=DYNAMIC).module()
+    with served_by("map", calls=1):
+        assert dynamic(torch.ones(0, 2)).shape == (0, 2)
+    static = torch.export.export(model, (rows(0),))
+    assert (maps_in(static), static.module()(rows(0)).shape) == (1, (0, 2))
+    none_left = torch.export.export(Model(maps.filtered, map_), (rows(3),)).module()
+    assert none_left(-torch.ones(3, 2)).shape == (0, 2)
+
+
+def test_a_saved_program_needs_no_lowerkit():
+    def scenario(run, model, x):
+        return run(lambda row, whole: (row, None, (whole @ model.layer(row)).sum()), x, x)
+
+    program = torch.export.export(Model(scenario, map_), (rows(3),), dynamic_shapes=DYNAMIC)
+    torch.export.save(program.run_decompositions(), file := io.BytesIO())
+    file.seek(0)
+    x = rows(5)
+    assert_close(torch.export.load(file).module()(x), Model(scenario, loop)(x))
+
+
+def test_executorch_runs_it():
+    from executorch.exir import to_edge
+    from executorch.runtime import Runtime
+
+    def scenario(run, model, x):
+        return run(lambda row, gain: model.layer(row) * gain, x, 0.5)
+
+    x = rows(4).detach()
+    edge = to_edge(torch.export.export(Model(scenario, map_), (x,)))
+    assert maps_in(edge.exported_program()) == 1
+    program = Runtime.get().load_program(edge.to_executorch().buffer)
+    assert_close(program.load_method("forward").execute([x])[0], Model(scenario, loop)(x))
+
+
+@pytest.mark.parametrize(
+    ("choose", "message"),
+    [
+        (lambda x: {"a": x, "b": x[1:]}, r"xs\['b'\] has 2 rows, but xs\['a'\] has 3"),
+        (lambda x: [x, x.sum()], r"xs\[1\] is a 0-d tensor"),
+    ],
+)
+def test_bad_input_is_explained_in_a_graph_too(choose, message):
+    model = Model(lambda run, model, x: run(lambda row: row, choose(x)), map_)
+    with pytest.raises(lowerkit.MapError, match=message):
+        torch.export.export(model, (rows(3),))
+    with pytest.raises(lowerkit.MapError, match=message):
+        torch.compile(model, backend="eager")(rows(3))
