@@ -1,6 +1,6 @@
 """Right gradients for a traced body that draws random numbers.
 
-The backward of `map_impl` runs the body again, and would draw other numbers. So one `map_impl` makes
+The backward of `map_impl` runs the body again, and would draw other numbers. So one map makes
 the draws, outside of autograd, and a second one gets them as more tensors to map over.
 """
 
