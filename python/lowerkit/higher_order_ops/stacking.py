@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import forward_ad
 
 from lowerkit.errors import MapError
@@ -18,8 +19,6 @@ C_BLOCK_ROWS, TORCH_BLOCK_ROWS = 16, 128
 
 # Lets C read a tensor's memory. Older releases of torch have none.
 EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
-
-Tensor = torch.Tensor
 
 # One leaf of the result, filled as the rows come: the rows not yet copied, the result, the indices
 # of the rows that could not be, and the references that a row has if the body did not keep it.
