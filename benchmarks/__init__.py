@@ -1,3 +1,13 @@
 """lowerkit beside its baselines. Each module in SUITES has a `main` that prints its tables."""
 
-SUITES = ("kernels", "torchscript", "default_exporter", "large_models", "opset13", "onnx_edit", "arm", "nnapi")
+SUITES = (
+    "kernels",
+    "torchscript",
+    "default_exporter",
+    "large_models",
+    "opset13",
+    "onnx_edit",
+    "arm",
+    "nnapi",
+    "map",
+)

@@ -117,3 +117,21 @@ def nnapi_lower(
     zero point, dim order). A weight is a record's own tensor, or else (a new array or that tensor,
     shape, strides, type, scale, zero point).
     """
+
+def map_rows(
+    host: tuple[Any, ...],
+    f: Callable[..., Any],
+    xs: Any,
+    args: tuple[Any, ...],
+    spread: bool,
+    count: int,
+    /,
+) -> Any:
+    """The stacked `f(row, *args)`, or `f(*row, *args)` with `spread`.
+
+    With a count of 0, NotImplemented unless xs holds plain tensors of one leading size above 0.
+    """
+
+def map_stack(host: tuple[Any, ...], trees: tuple[Any, ...], /) -> Any: ...
+def map_flatten(host: tuple[Any, ...], tree: Any, /) -> tuple[list[Any], tuple[Any, ...]]:
+    """The leaves and the layout."""

@@ -6,13 +6,14 @@ still set the variables that those libraries read on import.
 
 from typing import TYPE_CHECKING, Any
 
-from lowerkit.errors import ModelTooLargeError, UnreadableTensorError
+from lowerkit.errors import MapError, ModelTooLargeError, UnreadableTensorError
 from lowerkit.patching import TargetStatus, patch, patched, status, unpatch
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "MapError",
     "ModelTooLargeError",
     "TargetStatus",
     "UnreadableTensorError",

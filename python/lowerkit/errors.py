@@ -7,3 +7,7 @@ class UnreadableTensorError(TypeError, ValueError, NotImplementedError):
 
 class ModelTooLargeError(TypeError, ValueError, RuntimeError):
     """A model needs a data file beside it, but its destination has no place for one."""
+
+
+class MapError(RuntimeError, ValueError):
+    """`map` cannot slice its input into rows, or cannot stack the rows' results."""

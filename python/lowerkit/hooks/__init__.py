@@ -36,4 +36,8 @@ TARGETS: dict[str, tuple[Hook, ...]] = {
         Hook("torch.backends._nnapi.serializer", "install_serializer"),
         Hook("torch.backends._nnapi.prepare", "install_prepare"),
     ),
+    "map": (
+        Hook("torch", "install_loop"),
+        Hook("torch.onnx._internal.exporter._registration", "install_onnx"),
+    ),
 }
