@@ -130,9 +130,7 @@ static const lk_procedure tiled_sizes = PROCEDURE(
  * inference then gives the result the input's rank, which misleads any node after it. */
 static const lk_procedure tile = PROCEDURE(
     "tile", TAKES(x, list, known, extra),
-    RULE("no new dims, or a never empty output of the model",
-         ANY(LESS(extra, N(1)), ALL(UNKNOWN(RANK(x)), LESS(LENGTH(known), N(2))),
-             ALL(NEVER_EMPTY(SIZES(x)), IS_ONLY_RETURNED)),
+    RULE("no new dims", ANY(LESS(extra, N(1)), ALL(UNKNOWN(RANK(x)), LESS(LENGTH(known), N(2)))),
          USE(typed, USE(tile_in_branches, x, list), x, USE(tiled_sizes, x, known, extra))),
     /* torch's shape inference would have Expand turn a size of 0 into 1. */
     RULE("new dims on a tensor that is always empty", WHEN(KNOWN(extra), CONTAINS(SIZES(x), N(0))),

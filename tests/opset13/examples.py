@@ -72,7 +72,6 @@ KEPT = [
     traced("x.unflatten(-1, (2, 3))", (0, 6), opset=14),
     scripted("x.unflatten(1, [2, 3])", (2, 6)),
     traced("x.tile(2)", ("2a", 3)),
-    traced("x.tile(2, 1, 3)", (2, 3), probed=False),
     traced("x.repeat_interleave(2, 1)", (2, "3a", 4)),
     traced("x.repeat_interleave(y)", ("2a", 3), counts(1)),
     traced("x.repeat_interleave(y, -1)", (2, 3), counts(3)),

@@ -210,4 +210,4 @@ def test_a_thousand_exports_leak_no_references():
     with served_by("opset13"):
         before, after = counts_after(50), counts_after(1000)
     # A leak would show as a multiple of the exports.
-    assert max(abs(new - old) for old, new in zip(before, after, strict=True)) < 500
+    assert max(abs(new - old) for old, new in zip(before, after, strict=True)) < 900

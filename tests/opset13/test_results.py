@@ -9,11 +9,12 @@ import torch
 import lowerkit
 from opset13 import examples, families, oracle
 from support import served_by
+from support.onnx_files import Computed, assert_computes, traced_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # These keep graphs of stock's whose values are right, but whose outputs declare wrong sizes.
-DECLARED_AS_IN_STOCK = {"tensor_split", "tile", "chain"}
+DECLARED_AS_IN_STOCK = {"tensor_split", "chain"}
 
 
 def ours(case, **options):
@@ -41,6 +42,12 @@ def test_a_right_graph_keeps_its_bytes(case):
 def test_a_wrong_graph_is_mended(case):
     oracle.assert_right(case, ours(case))
     assert stock_if_right(case) is None
+
+
+def test_a_tile_into_new_dims_loads_with_onnxruntimes_optimizations_on():
+    model, inputs = Computed(lambda _, x: x.tile(2, 1, 3)), (torch.randn(2, 3),)
+    with served_by("opset13"):
+        assert_computes(traced_bytes(model, inputs, opset_version=13), model, inputs)
 
 
 def test_an_empty_input_does_not_reach_the_division_in_shape_inference():
