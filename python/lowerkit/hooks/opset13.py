@@ -6,19 +6,23 @@ import importlib
 import inspect
 import sys
 import weakref
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from lowerkit import _C
-from lowerkit.hooks.seams import Patch, SeamError, require_mentions, require_parameters
+from lowerkit.hooks.seams import (
+    Patch,
+    SeamError,
+    Stock,
+    require_mentions,
+    require_parameters,
+    setting,
+)
 
 # One of these may be what is importing torch.onnx, so their names are read only when called.
 from lowerkit.onnx import graph_walks, lowering, symbolic_opset13
-
-Stock = Callable[..., Any]
 
 _OPSET = 13
 _VECTOR_NORM = "aten::linalg_vector_norm"
@@ -147,11 +151,8 @@ def _lint_each_graph_once(patch: Patch) -> None:
     optimize_code = inspect.unwrap(utils._optimize_graph).__code__
 
     def optimize(stock: Stock, *args: Any, **kwargs: Any) -> Any:
-        token = _linted.set([])
-        try:
+        with setting(_linted, []):
             return stock(*args, **kwargs)
-        finally:
-            _linted.reset(token)
 
     def lint(stock: Stock, graph: Any) -> None:
         linted = _linted.get()

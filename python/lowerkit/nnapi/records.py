@@ -52,8 +52,8 @@ def _quick_view(tensor: Any, dtype: np.dtype[Any]) -> NDArray[Any] | None:
         if type(tensor) is not torch.Tensor or tensor.requires_grad or tensor.is_neg():
             return None
         storage = tensor.untyped_storage()
-        readable = storage.nbytes() - tensor.storage_offset() * dtype.itemsize
-        array = _C.permute_small(_to_dlpack(tensor), order, dtype, readable, storage)
+        place = storage, storage.nbytes(), tensor.storage_offset()
+        array = _C.permute_small(_to_dlpack(tensor), order, dtype, *place)
     except (BufferError, RuntimeError):
         return None
     return array.transpose(0, 3, 1, 2) if order and array is not None else array
