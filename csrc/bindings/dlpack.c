@@ -2,26 +2,13 @@
  * permuting it. It only ever declines: the long way, through an ndarray, explains what is wrong. */
 #include "bindings/bindings.h"
 
+#include "bindings/dl_tensor.h"
 #include "core/sizes.h"
 
 /* Larger copies may use threads, and do not notice the long way's cost. */
 #define LARGEST_BYTES (2 * LK_MIB)
 
-enum { DEVICE_CPU = 1, MOST_AXES = 8 };
-
-/* DLPack's DLTensor, with which the content of a "dltensor" capsule begins. */
-typedef struct {
-    const char *data;
-    int32_t device_type;
-    int32_t device_id;
-    int32_t rank;
-    uint8_t type_code;
-    uint8_t bits;
-    uint16_t lanes;
-    const int64_t *shape;
-    const int64_t *strides; /* in items */
-    uint64_t byte_offset;
-} dl_tensor;
+enum { MOST_AXES = 8 };
 
 static bool read_order(PyObject *order, int rank, int axes[MOST_AXES]) {
     const bool is_tuple = PyTuple_CheckExact(order);
@@ -45,11 +32,11 @@ static bool read_order(PyObject *order, int rank, int axes[MOST_AXES]) {
     return seen == (1U << rank) - 1;
 }
 
-static bool view_of(const dl_tensor *tensor, PyObject *order, size_t item_size, npy_intp *shape,
+static bool view_of(const lk_dl_tensor *tensor, PyObject *order, size_t item_size, npy_intp *shape,
                     lk_view *view) {
     const int rank = tensor->rank;
     int axes[MOST_AXES];
-    if (tensor->device_type != DEVICE_CPU || !tensor->data || !tensor->strides || rank < 0 ||
+    if (tensor->device_type != LK_DL_CPU || !tensor->data || !tensor->strides || rank < 0 ||
         rank > MOST_AXES || !read_order(order, rank, axes)) {
         return false;
     }
@@ -75,7 +62,7 @@ static PyObject *permute_small(PyObject *module, PyObject *const *args, Py_ssize
             "permute_small takes a capsule, an order, a dtype, a storage, its size and an offset");
         return NULL;
     }
-    const dl_tensor *tensor = PyCapsule_GetPointer(args[0], "dltensor");
+    const lk_dl_tensor *tensor = PyCapsule_GetPointer(args[0], "dltensor");
     const size_t held = tensor ? PyLong_AsSize_t(args[4]) : 0;
     const size_t offset = PyErr_Occurred() ? 0 : PyLong_AsSize_t(args[5]);
     if (!tensor || PyErr_Occurred()) {

@@ -2,22 +2,9 @@
 
 #include <string.h>
 
-enum { EXCHANGE_VERSION = 1, DEVICE_CPU = 1 };
+#include "bindings/dl_tensor.h"
 
-/* DLPack's DLTensor. */
-typedef struct {
-    char *data;
-    int32_t device[2];
-    int32_t rank;
-    struct {
-        uint8_t code;
-        uint8_t bits;
-        uint16_t lanes;
-    } type;
-    const int64_t *shape;
-    const int64_t *strides;
-    uint64_t byte_offset;
-} borrowed_tensor;
+enum { EXCHANGE_VERSION = 1 };
 
 /* The start of DLPack's DLPackExchangeAPI. */
 struct lk_tensor_exchange {
@@ -25,7 +12,7 @@ struct lk_tensor_exchange {
     uint32_t minor;
     const void *older;
     void (*owning[3])(void);
-    int (*borrow)(void *tensor, borrowed_tensor *out);
+    int (*borrow)(void *tensor, lk_dl_tensor *out);
 };
 
 const lk_tensor_exchange *lk_tensor_exchange_of(PyObject *capsule) {
@@ -39,12 +26,12 @@ const lk_tensor_exchange *lk_tensor_exchange_of(PyObject *capsule) {
 
 /* The tensor's size in bytes, or 0 unless it lies in C order in CPU memory. */
 static size_t borrow_dense(const lk_tensor_exchange *exchange, PyObject *object,
-                           borrowed_tensor *tensor) {
+                           lk_dl_tensor *tensor) {
     if (exchange->borrow(object, tensor) != 0) {
         PyErr_Clear();
         return 0;
     }
-    if (tensor->device[0] != DEVICE_CPU || !tensor->data || tensor->type.bits % 8 != 0 ||
+    if (tensor->device_type != LK_DL_CPU || !tensor->data || tensor->type.bits % 8 != 0 ||
         (tensor->rank > 0 && !tensor->strides)) {
         return 0;
     }
@@ -61,8 +48,8 @@ static size_t borrow_dense(const lk_tensor_exchange *exchange, PyObject *object,
 
 bool lk_copy_row(const lk_tensor_exchange *exchange, PyObject *whole, Py_ssize_t index,
                  PyObject *row) {
-    borrowed_tensor from;
-    borrowed_tensor to;
+    lk_dl_tensor from;
+    lk_dl_tensor to;
     const size_t bytes = borrow_dense(exchange, row, &from);
     if (!bytes || !borrow_dense(exchange, whole, &to) || to.rank != from.rank + 1 || index < 0 ||
         index >= to.shape[0] || memcmp(&to.type, &from.type, sizeof to.type) != 0) {

@@ -37,6 +37,7 @@ static bool copy_row(const lk_map_results *results, const lk_outlet *to, PyObjec
            Py_REFCNT(row) <= to->references &&
            is_false(PyObject_GetAttr(row, from_host(results, LK_HOST_REQUIRES_GRAD))) &&
            is_false(PyObject_CallFunctionObjArgs(from_host(results, LK_HOST_IS_NEG), row, NULL)) &&
+           is_false(PyObject_CallFunctionObjArgs(from_host(results, LK_HOST_IS_ZERO), row, NULL)) &&
            lk_copy_row(results->exchange, to->whole, index, row);
 }
 

@@ -107,6 +107,14 @@ def test_a_repeated_name_keeps_the_first_data():
     assert stored(spliced(graphs[add_ours])) == stored(graphs[add_stock].serialize())
 
 
+def test_data_that_the_caller_sets_on_a_stub_is_kept():
+    graph = serializer.TosaSerializer("")
+    for name in "ab":
+        add_ours(graph, name, np.ones(2000, np.int8))
+    graph.currRegion.currBasicBlock.tensors["a"].data = np.full(2000, 2, np.int8)
+    assert [data for *_, data in stored(graph.serialize())] == [b"\2" * 2000, b"\1" * 2000]
+
+
 def test_offsets_past_2_gib_are_right():
     graph, size = serializer.TosaSerializer(""), 3 << 29
     for name in "abc":

@@ -248,6 +248,14 @@ def test_kinds_of_tensor(convert, count):
     agree(lambda run: run(lambda row: row * 2, convert(torch.randn(count, 3))))
 
 
+def test_a_late_row_with_no_memory():
+    def body(x):
+        return x + 1 if x[0] < 90 else torch._efficientzerotensor(6)[2:]
+
+    xs = torch.arange(400.0).view(100, 4)
+    assert torch.equal(ours.map(body, xs), torch.where(xs[:, :1] < 90, xs + 1, 0))
+
+
 def test_large_rows():
     agree(lambda run: run(lambda row: (row * 2, row.sum()), torch.randn(5, 300, 300)))
 

@@ -107,7 +107,9 @@ def test_bad_direct_calls_raise():
         _C.opset_find({"13": None}, 13, 9)
 
 
-@pytest.mark.parametrize("junk", [None, 3, "text", [None], object()], ids=repr)
+@pytest.mark.parametrize(
+    "junk", [None, 3, "text", [None], object()], ids=lambda junk: type(junk).__name__
+)
 def test_junk_for_a_host_or_an_argument_raises(junk):
     g, _ = new_context()
     for name, parameters, _ in _C.opset_tables()[0]:

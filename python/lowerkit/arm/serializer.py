@@ -81,7 +81,9 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
         """Copy the constants into the serializer, as stock does, so that `tensor.data` is real."""
         while self._deferred:
             region, block, data = self._deferred[-1]
-            _fill(self.regions[region].basicBlocks[block].tensors[data.name], data)
+            tensor = self.regions[region].basicBlocks[block].tensors[data.name]
+            if bytes(tensor.data).startswith(self._marker):  # or the caller has set other data
+                _fill(tensor, data)
             self._deferred.pop()
 
     def _with_data_outside(self, skeleton: bytes) -> bytes:

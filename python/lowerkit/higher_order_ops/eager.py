@@ -25,6 +25,7 @@ class Host(NamedTuple):
     tensor_type: type
     parameter_type: type
     is_neg: Callable[[torch.Tensor], bool]
+    is_zero: Callable[[torch.Tensor], bool]  # such a tensor has an address, but no memory
     unbind: Callable[[torch.Tensor], Iterable[torch.Tensor]]
     stack: Callable[[list[torch.Tensor]], torch.Tensor]
     exchange: object
@@ -58,6 +59,7 @@ HOST = Host(
     torch.Tensor,
     torch.nn.Parameter,
     torch.Tensor.is_neg,
+    torch.Tensor._is_zerotensor,
     torch.Tensor.unbind,
     torch.stack,
     stacking.EXCHANGE,
