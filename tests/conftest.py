@@ -1,9 +1,13 @@
+import signal
+
 import pytest
 import torch
 
 import lowerkit
 
 torch.set_num_threads(1)
+# A shell starts a background job with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
