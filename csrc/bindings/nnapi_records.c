@@ -102,9 +102,11 @@ static bool read_value(nn_graph *graph, PyObject *object, nn_value *value, int d
     if (PyArray_Check(head)) {
         return read_constant(graph, object, value);
     }
-    if (head == Py_Ellipsis && PyTuple_Size(object) == 2) {
+    if (head == Py_Ellipsis && PyTuple_Size(object) == 3) {
+        PyObject *number;
         value->is_boxed = value->is_stored = true;
-        return read_number(PyTuple_GetItem(object, 1), value);
+        return PyArg_ParseTuple(object, "OOb", &head, &number, &value->bits) &&
+               read_number(number, value);
     }
     return depth < DEEPEST_LIST ? read_list(graph, object, value, depth) : malformed("a list");
 }

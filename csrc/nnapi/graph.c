@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "nnapi/memory_format.h"
 #include "nnapi/node.h"
 #include "nnapi/steps.h"
 
@@ -65,7 +66,8 @@ static void add_input(nn_graph *graph, size_t index) {
     }
     input = nn_declare(model, input);
     nn_append(model, &model->inputs, &input.id, sizeof input.id);
-    *slot = nn_tensor_value(graph, input, no_base);
+    *slot =
+        nn_with_format(graph, nn_tensor_value(graph, input, no_base), nn_format_of_input(*slot));
 }
 
 static bool can_write(const nn_node *node, nn_value target) {
@@ -120,8 +122,12 @@ static nn_value result_of(nn_node *node, const char *kind) {
         (void)NN_CHECK(model, arg.kind != NN_IS_UNSUPPORTED, "%s", arg.text);
     }
     if (!op->lower || (op->evaluate && has_only_numbers(node))) {
-        const nn_value result = op->evaluate(node);
-        if (in_place && can_write(node, nn_arg(node, 0))) {
+        nn_value result = op->evaluate(node);
+        const nn_value target = nn_arg(node, 0);
+        if (in_place && can_write(node, target)) {
+            result = target.kind == NN_IS_FLOAT
+                         ? nn_boxed_real(nn_as_real(node, result), target.bits)
+                         : result;
             NN_ITEMS(nn_value, node->graph->slots)[node->wires[0]] = result;
         }
         return result;
@@ -130,7 +136,9 @@ static nn_value result_of(nn_node *node, const char *kind) {
     if (in_place || (op->flags & NN_IN_PLACE_IF_ASKED && node->count > 1 && nn_int_arg(node, 1))) {
         return write_in_place(node, result);
     }
-    return nn_tensor_value(node->graph, result, op->flags & NN_VIEW ? nn_arg(node, 0) : no_base);
+    const nn_value base = op->flags & NN_VIEW ? nn_arg(node, 0) : no_base;
+    return nn_with_format(node->graph, nn_tensor_value(node->graph, result, base),
+                          nn_format_of_result(node));
 }
 
 static void set_outputs(const nn_node *node, const nn_record *record, nn_value result) {

@@ -22,6 +22,7 @@ typedef struct {
     nn_kind kind;
     bool is_boxed;  /* a number in a tensor of rank 0, which is how a trace does sums on sizes */
     bool is_stored; /* such a tensor that is a constant or a buffer of the module */
+    uint8_t bits;   /* the width of such a tensor's dtype, if the number is a float */
     union {
         nn_size size; /* of a bool too */
         double real;
@@ -34,6 +35,9 @@ typedef struct {
     };
 } nn_value;
 
+/* How eager PyTorch lays out an image. That is independent of an operand's `nhwc`. */
+typedef enum { NN_FORMAT_UNKNOWN, NN_CONTIGUOUS, NN_CHANNELS_LAST } nn_memory_format;
+
 /* A tensor of the PyTorch program, which an in-place operator can point to a new operand. */
 typedef struct {
     nn_tensor operand;
@@ -41,6 +45,7 @@ typedef struct {
     size_t writes;      /* to its storage, if it owns one */
     size_t writes_seen; /* those that `operand` reflects */
     bool is_stored;     /* a view of a constant or a buffer */
+    nn_memory_format format;
 } nn_live_tensor;
 
 /* A prim::If has the inputs (condition, m, n). The next m nodes are one branch and the n after them
@@ -61,7 +66,8 @@ typedef struct {
     lk_status cause;
 } nn_problem;
 
-/* Starts as {0}. The caller fills in the first group, with every index in range. */
+/* Starts as {0}. The caller fills in the first group, with every index in range. The slot of an
+ * input starts as its nn_memory_format. */
 typedef struct {
     lk_buffer slots;     /* nn_value: one for each value of the graph, the inputs first */
     lk_buffer items;     /* nn_value */

@@ -84,6 +84,13 @@ nn_tensor nn_as_tensor(const nn_node *node, nn_value value, bool nhwc) {
     return tensor->operand;
 }
 
+void nn_require_float32(const nn_node *node, nn_value value) {
+    (void)NN_CHECK(node->model, value.kind != NN_IS_FLOAT || !value.is_boxed || value.bits == 32,
+                   "PyTorch computes this in a float of %d bits, and NNAPI in float32; "
+                   "call float() on the tensor of rank 0",
+                   value.bits);
+}
+
 int nn_as_axis(const nn_node *node, nn_value value, int rank) {
     const int64_t axis = nn_as_int(node, value);
     if (!NN_CHECK(node->model, axis >= -rank && axis < rank,
@@ -102,6 +109,7 @@ double nn_real_arg(const nn_node *node, size_t index) {
 }
 
 nn_tensor nn_tensor_arg(const nn_node *node, size_t index) {
+    nn_require_float32(node, nn_arg(node, index));
     return nn_as_tensor(node, nn_arg(node, index), false);
 }
 

@@ -25,6 +25,7 @@ enum {
     NN_IN_PLACE = 2, /* the name with "_" after it writes the result to the first argument */
     NN_SPREAD = 4,   /* the result is a list, with an item for each output */
     NN_IN_PLACE_IF_ASKED = 8, /* the second argument is `inplace` */
+    NN_TAKES_FORMAT = 16,     /* the second argument is a memory format */
 };
 
 typedef struct {
@@ -83,6 +84,9 @@ nn_constant nn_as_constant(const nn_node *node, nn_value value);
 /* A number or a constant becomes an operand, laid out to broadcast against an `nhwc` tensor. */
 nn_tensor nn_as_tensor(const nn_node *node, nn_value value, bool nhwc);
 
+/* Fails for a float tensor of rank 0 that is not float32, where the result would take its dtype. */
+void nn_require_float32(const nn_node *node, nn_value value);
+
 /* An axis below `rank`, counted from the front. */
 int nn_as_axis(const nn_node *node, nn_value value, int rank);
 
@@ -108,6 +112,14 @@ int nn_shape_arg(const nn_node *node, size_t index, nn_size *shape);
 
 static inline nn_value nn_size_value(nn_size size) {
     return (nn_value){.kind = NN_IS_INT, .size = size};
+}
+
+/* A float32 or float64 tensor of rank 0. */
+static inline nn_value nn_boxed_real(double number, uint8_t bits) {
+    return (nn_value){.kind = NN_IS_FLOAT,
+                      .is_boxed = true,
+                      .bits = bits,
+                      .real = bits == 64 ? number : (float)number};
 }
 
 /* A new tensor of the program, which may share the memory of `viewed` if that is a tensor. */

@@ -1,6 +1,7 @@
 """Inputs, outputs, aliases, scripted modules, and the ways to call the serializer."""
 
 import itertools
+import math
 import pickle
 
 import pytest
@@ -95,6 +96,69 @@ def test_a_change_in_place_reaches_later_readers():
     x = sample(2, 3)
     assert_matches_eager(nnapi.serialize_model(scripted(InPlace()), [x]), InPlace(), x)
     check(InPlace(), x)
+
+
+class Dequantized(nn.Module):
+    def forward(self, x):
+        y = x.clone()
+        return y.dequantize().relu_(), y
+
+
+def test_dequantize_copies_all_but_a_float_tensor():
+    for x in (sample(4, 5), sample(4, 5, quantized=True), sample(4, 5).int()):
+        assert_matches_eager(nnapi.serialize_model(scripted(Dequantized()), [x]), Dequantized(), x)
+
+
+class Floors(nn.Module):
+    def forward(self, x):
+        third = math.floor(x.size(1) / 3)
+        return x * third, x.float()[:, :third], x + math.floor(-x.size(1) / 3)
+
+
+def test_a_scripted_floor_is_an_integer():
+    x = torch.arange(12, dtype=torch.int32).view(3, 4) + 2**25
+    assert_matches_eager(nnapi.serialize_model(scripted(Floors()), [x]), Floors(), x)
+
+
+NEARLY = 0.9 - 1e-9  # times 10, it is 9 in float32 alone
+
+
+def width_of(x):
+    return x.size(-1) if torch.jit.is_tracing() else torch.tensor(x.size(-1))
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda n: n * torch.tensor(NEARLY, dtype=torch.float64),
+        lambda n: n * torch.tensor(NEARLY),
+        lambda n: n * NEARLY,
+        lambda n: n.double() * NEARLY,
+        lambda n: (n.double() * NEARLY).float(),
+        lambda n: (n.double() * n - 1e-9).sqrt(),
+        lambda n: n.float() * torch.tensor(NEARLY, dtype=torch.float64),
+        lambda n: n.float().mul_(torch.tensor(NEARLY, dtype=torch.float64)),
+        lambda n: (n.double() * NEARLY < 9).float(),
+        lambda n: (n.float() == 10 + 1e-9).float(),
+    ],
+)
+def test_arithmetic_on_sizes_has_torchs_precision(formula):
+    check(lambda x: x + formula(width_of(x)).floor(), sample(2, 10))
+
+
+@pytest.mark.parametrize(
+    ("function", "bits"),
+    [
+        (lambda x: x.int() * width_of(x).double(), 64),
+        (lambda x: x + x.mean() * width_of(x).double(), 64),
+        (lambda x: x + width_of(x).double().reshape(1), 64),
+        (lambda x: x + width_of(x).double().reciprocal(), 64),
+        (lambda x: x + width_of(x) * torch.tensor(0.9, dtype=torch.float16), 16),
+    ],
+)
+def test_other_floats_are_not_taken_for_float32(function, bits):
+    with pytest.raises(nnapi.ConversionError, match=f"in a float of {bits} bits"):
+        convert(function, sample(2, 10))
 
 
 def test_attributes_that_freezing_kept():

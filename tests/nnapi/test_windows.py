@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from nnapi.conversion import check, check_fixed_and_flexible, operations, sample
+from lowerkit.nnapi import ConversionError
+from nnapi.conversion import check, check_fixed_and_flexible, flexible, operations, sample
 
 BATCH_AND_IMAGE = (0, 2, 3)
 
@@ -169,6 +170,46 @@ def test_a_factor_that_rounds_to_the_same_or_double_size(factor, width, nhwc, qu
     x = x.contiguous(memory_format=torch.channels_last) if nhwc else x
     x.nnapi_nhwc = nhwc
     check(nn.Upsample(scale_factor=factor), x)
+
+
+def channels_last(x):
+    return x.contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    "prepare",
+    [
+        lambda x: x,
+        channels_last,
+        lambda x: x.contiguous(),
+        lambda x: channels_last(x).clone().relu() * 2,
+        lambda x: x.clone(memory_format=torch.contiguous_format),
+        lambda x: x.permute(0, 2, 3, 1).contiguous().permute(0, -1, 1, 2),
+    ],
+)
+@pytest.mark.parametrize("factor", [1.05, 2.1, (2.1, 2.0)])
+def test_nearest_pixels_follow_torchs_memory_format(prepare, factor, nhwc):
+    for x in (sample(1, 4, 6, 140), channels_last(sample(1, 4, 6, 140))):
+        x.nnapi_nhwc = nhwc
+        check(lambda x: F.interpolate(prepare(x), scale_factor=factor), x)
+
+
+def test_nearest_pixels_of_an_image_that_comes_as_nhwc():
+    check(lambda x: F.interpolate(x.permute(0, 3, 1, 2), scale_factor=1.05), sample(1, 6, 140, 4))
+
+
+def test_nearest_pixels_are_not_guessed():
+    x, pool = sample(1, 4, 6, 140), nn.MaxPool2d(1)
+    for layer, declared in [
+        (nn.Sequential(pool, nn.Upsample(scale_factor=1.05)), x),
+        (lambda x: F.interpolate(channels_last(x), scale_factor=1.05), flexible(x, 1)),
+        (nn.Upsample(scale_factor=(1.05, 1.0)), flexible(x, 3)),
+    ]:
+        with pytest.raises(ConversionError, match="depend on a memory format or a flexible size"):
+            check(layer, x, declared=[declared])
+    for factor in (1.0, 1.3, 2.0):
+        check(nn.Sequential(pool, nn.Upsample(scale_factor=factor)), x)
+    check(nn.Sequential(pool, nn.Upsample(scale_factor=1.05)), sample(1, 3, 6, 140))
 
 
 def test_resizing_to_the_size_of_another_tensor(nhwc):

@@ -24,12 +24,21 @@ static nn_tensor operand_of(const nn_node *node, nn_value value, bool as_float, 
     return as_float ? nn_cast(node->model, operand, NN_FLOAT) : operand;
 }
 
+/* Such a tensor keeps its dtype beside any float of rank 0. */
+static bool is_float_with_axes(const nn_node *node, nn_value value) {
+    return !nn_is_number(value) && is_float(node, value) &&
+           (value.kind == NN_IS_CONSTANT || nn_as_tensor(node, value, false).rank > 0);
+}
+
 /* The first two arguments, in the type that PyTorch promotes them to. */
 static void read_operands(const nn_node *node, bool as_float, nn_tensor operands[2]) {
     const nn_value values[] = {nn_arg(node, 0), nn_arg(node, 1)};
     const bool nhwc = is_nhwc(node, values[0]) || is_nhwc(node, values[1]);
     as_float = as_float || is_float(node, values[0]) || is_float(node, values[1]);
     for (size_t index = 0; index < 2; index++) {
+        if (!is_float_with_axes(node, values[1 - index])) {
+            nn_require_float32(node, values[index]);
+        }
         operands[index] = operand_of(node, values[index], as_float, nhwc);
     }
 }
@@ -62,6 +71,7 @@ static nn_tensor divide(const nn_node *node) {
 }
 
 static nn_tensor reciprocal(const nn_node *node) {
+    nn_require_float32(node, nn_arg(node, 0));
     const nn_tensor x = operand_of(node, nn_arg(node, 0), true, false);
     return nn_combine(node->model, NN_DIV, NN_FUSE_NONE, nn_float_tensor(node->model, 1), x, NULL);
 }

@@ -57,8 +57,9 @@ static nn_value cast_number(const nn_node *node) {
     }
     const int64_t dtype = nn_as_int(node, target);
     if (dtype == TORCH_FLOAT32 || dtype == TORCH_FLOAT64) {
-        number.real = nn_as_real(node, number);
-        number.kind = NN_IS_FLOAT;
+        const bool is_stored = number.is_stored;
+        number = nn_boxed_real(nn_as_real(node, number), dtype == TORCH_FLOAT64 ? 64 : 32);
+        number.is_stored = is_stored;
     } else {
         (void)NN_CHECK(node->model,
                        number.kind == NN_IS_INT && (dtype == TORCH_INT32 || dtype == TORCH_INT64),
@@ -74,21 +75,28 @@ static nn_tensor quantize(const nn_node *node) {
     return nn_quantize(node->model, identity(node), grid);
 }
 
-static nn_tensor dequantize(const nn_node *node) {
-    return nn_cast(node->model, nn_dequantize(node->model, identity(node)), NN_FLOAT);
+/* PyTorch returns a float32 tensor itself, and a copy of any other. */
+static nn_value dequantize(const nn_node *node) {
+    const nn_value self = nn_arg(node, 0);
+    const nn_tensor x = identity(node);
+    if (x.type == NN_FLOAT) {
+        return self.kind == NN_IS_CONSTANT ? nn_tensor_value(node->graph, x, self) : self;
+    }
+    const nn_tensor copy = nn_cast(node->model, nn_dequantize(node->model, x), NN_FLOAT);
+    return nn_tensor_value(node->graph, copy, (nn_value){.kind = NN_IS_NONE});
 }
 
 const nn_operator nn_convert_operators[] = {
     {"aten::detach", 1, 1, identity, same_number, .flags = NN_VIEW | NN_IN_PLACE},
     {"aten::alias", 1, 1, identity, .flags = NN_VIEW},
-    {"aten::contiguous", 1, 2, identity, .flags = NN_VIEW},
+    {"aten::contiguous", 1, 2, identity, .flags = NN_VIEW | NN_TAKES_FORMAT},
     {"aten::cpu", 1, 1, identity, .flags = NN_VIEW},
-    {"aten::clone", 1, 2, .lower = identity},
+    {"aten::clone", 1, 2, identity, .flags = NN_TAKES_FORMAT},
     {"aten::dropout", 3, 3, dropout, .flags = NN_VIEW | NN_IN_PLACE},
     {"aten::feature_dropout", 3, 3, dropout, .flags = NN_VIEW | NN_IN_PLACE},
     {"aten::to", 3, 8, cast, cast_number, .flags = NN_VIEW},
     {"aten::type_as", 2, 2, cast, .flags = NN_VIEW},
     {"aten::quantize_per_tensor", 4, 4, .lower = quantize},
-    {"aten::dequantize", 1, 1, .lower = dequantize},
+    {"aten::dequantize", 1, 1, .evaluate = dequantize},
     {0},
 };

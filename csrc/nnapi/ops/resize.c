@@ -2,7 +2,7 @@
  * the inverse of the scale factor, if it was given one. Where they part, we gather by a table. */
 #include <math.h>
 
-#include "nnapi/node.h"
+#include "nnapi/memory_format.h"
 #include "nnapi/steps.h"
 
 /* Past this, float32 no longer tells neighbouring positions apart. */
@@ -140,21 +140,35 @@ static nn_tensor resize(const nn_node *node, nn_tensor x, const stretch along[2]
     return nn_emit(model, (nn_opcode)node->op->code, result);
 }
 
+static int64_t at_least(nn_size size) { return nn_is_fixed(size) ? size.offset : 1; }
+
 /* One of PyTorch's two float kernels ignores the factor for a size that stays or doubles. It serves
  * small images, and channels-last ones with many channels. The quantized kernel ignores it only if
  * both sizes stay. */
-static void forget_small_factors(const nn_tensor *x, stretch along[2]) {
-    const bool is_vectorized = x->nhwc && (!nn_is_fixed(x->shape[1]) || x->shape[1].offset > 3);
-    const bool is_small = is_fixed(&along[0]) && is_fixed(&along[1]) &&
-                          along[0].to.offset <= 128 - along[1].to.offset;
-    const bool both_stay =
-        nn_same(along[0].from, along[0].to) && nn_same(along[1].from, along[1].to);
+static void forget_small_factors(const nn_node *node, const nn_tensor *x, stretch along[2]) {
+    if (x->type != NN_FLOAT) {
+        along[0].is_by_ratio = along[1].is_by_ratio =
+            nn_same(along[0].from, along[0].to) && nn_same(along[1].from, along[1].to);
+        return;
+    }
+    const nn_memory_format format = nn_format_of(node->graph, nn_arg(node, 0));
+    const bool is_deep = at_least(x->shape[1]) > 3;
+    const bool may_be_deep = is_deep || !nn_is_fixed(x->shape[1]);
+    const bool may_be_small = at_least(along[0].to) <= 128 - at_least(along[1].to);
+    const bool is_small = may_be_small && is_fixed(&along[0]) && is_fixed(&along[1]);
+    const bool ignores = is_small || (is_deep && format == NN_CHANNELS_LAST);
+    const bool may_ignore = may_be_small || (may_be_deep && format != NN_CONTIGUOUS);
     for (size_t axis = 0; axis < 2; axis++) {
         const int64_t from = along[axis].from.offset;
-        const bool is_simple = is_fixed(&along[axis]) &&
-                               (nn_is(along[axis].to, from) || nn_is(along[axis].to, 2 * from));
-        along[axis].is_by_ratio =
-            x->type == NN_FLOAT ? is_simple && (is_vectorized || is_small) : both_stay;
+        if (may_ignore && is_fixed(&along[axis]) &&
+            (nn_is(along[axis].to, from) || nn_is(along[axis].to, 2 * from))) {
+            along[axis].is_by_ratio = ignores;
+            const bool is_certain = is_native(node->model, &along[axis], true);
+            (void)NN_CHECK(node->model, is_certain,
+                           "with this scale factor, the pixels that PyTorch picks depend on a "
+                           "memory format or a flexible size that is not known; give a size, or "
+                           "recompute_scale_factor=True");
+        }
     }
 }
 
@@ -169,7 +183,7 @@ static nn_tensor upsample(const nn_node *node) {
         along[axis] = stretch_of(node, &input, is_nearest ? 2 : 3, axis);
     }
     if (is_nearest && !nn_failed(model)) {
-        forget_small_factors(&input, along);
+        forget_small_factors(node, &input, along);
     }
     for (size_t axis = 0; axis < 2; axis++) {
         native[axis] = aligns_corners || is_native(model, &along[axis], is_nearest);

@@ -81,31 +81,54 @@ static nn_value number_arg(const nn_node *node) {
 static nn_value box(const nn_node *node) {
     nn_value value = number_arg(node);
     value.is_boxed = node->op->code;
+    value.bits = 64;
     return value;
+}
+
+static nn_value truncated(nn_model *model, double number) {
+    const bool fits =
+        NN_CHECK(model, fabs(number) <= INT32_MAX, "the number %g is beyond int32", number);
+    return nn_size_value(nn_fixed(fits ? (int64_t)number : 0));
 }
 
 static nn_value to_int(const nn_node *node) {
     const nn_value value = number_arg(node);
-    if (value.kind != NN_IS_FLOAT) {
-        return nn_size_value(nn_as_size(node, value));
-    }
-    const bool fits = NN_CHECK(node->model, fabs(value.real) <= INT32_MAX,
-                               "the number %g is beyond int32", value.real);
-    return nn_size_value(nn_fixed(fits ? (int64_t)value.real : 0));
+    return value.kind == NN_IS_FLOAT ? truncated(node->model, value.real)
+                                     : nn_size_value(nn_as_size(node, value));
 }
 
 static nn_value to_float(const nn_node *node) {
     return (nn_value){.kind = NN_IS_FLOAT, .real = nn_as_real(node, number_arg(node))};
 }
 
+static int float_bits(nn_value value) {
+    return value.kind == NN_IS_FLOAT && value.is_boxed ? value.bits : 0;
+}
+
+/* The float that PyTorch promotes two numbers to. Python's own are doubles, but beside a tensor
+ * they have no say. */
+static uint8_t promoted_bits(nn_model *model, nn_value a, nn_value b) {
+    const int widest = float_bits(a) > float_bits(b) ? float_bits(a) : float_bits(b);
+    (void)NN_CHECK(model, widest == 0 || widest >= 32,
+                   "arithmetic on sizes has no lowering in a float of %d bits", widest);
+    return widest == 64 || (!a.is_boxed && !b.is_boxed) ? 64 : 32;
+}
+
+static double real_in(const nn_node *node, nn_value value, uint8_t bits) {
+    return nn_boxed_real(nn_as_real(node, value), bits).real;
+}
+
 enum { BELOW = 1, EQUAL = 2, ABOVE = 4 };
 
 static nn_value compare(const nn_node *node) {
-    (void)NN_CHECK(node->model,
-                   nn_arg(node, 0).kind != NN_IS_TENSOR && nn_arg(node, 1).kind != NN_IS_TENSOR,
+    const nn_value left = nn_arg(node, 0);
+    const nn_value right = nn_arg(node, 1);
+    (void)NN_CHECK(node->model, left.kind != NN_IS_TENSOR && right.kind != NN_IS_TENSOR,
                    "comparing tensors has no NNAPI lowering");
-    const double a = nn_real_arg(node, 0);
-    const double b = nn_real_arg(node, 1);
+    const bool has_float = left.kind == NN_IS_FLOAT || right.kind == NN_IS_FLOAT;
+    const uint8_t bits = has_float ? promoted_bits(node->model, left, right) : 64;
+    const double a = real_in(node, left, bits);
+    const double b = real_in(node, right, bits);
     const int unequal = a < b ? BELOW : ABOVE;
     return bool_value(node->op->code & (a == b ? EQUAL : unequal));
 }
@@ -177,13 +200,15 @@ nn_value nn_fold(const nn_node *node) {
         result.size = fold_sizes(node->model, code, first, nn_as_size(node, b));
         return result;
     }
-    const double first = nn_as_real(node, a);
-    const double second = nn_as_real(node, b);
-    result.kind = NN_IS_FLOAT;
-    result.real = result.is_boxed
-                      ? (float)fold_reals(node->model, code, (float)first, (float)second)
-                      : fold_reals(node->model, code, first, second);
-    return result;
+    const uint8_t bits = promoted_bits(node->model, a, b);
+    const double first = real_in(node, a, bits);
+    const double real = fold_reals(node->model, code, first, real_in(node, b, bits));
+    if (result.is_boxed) {
+        return nn_boxed_real(real, bits);
+    }
+    /* Unlike a tensor's floor, math.floor gives an integer. */
+    return code == NN_FLOOR ? truncated(node->model, real)
+                            : (nn_value){.kind = NN_IS_FLOAT, .real = real};
 }
 
 const nn_operator nn_value_operators[] = {

@@ -5,9 +5,11 @@ Each value of the graph has a slot, which holds one of:
     None, a bool, an int, a float or a str
     ...                                        computed by a node, or of no use to us
     bytes                                      why NNAPI cannot hold this constant
-    (..., number)                              a tensor of rank 0
+    (..., number, bits of its dtype)           a tensor of rank 0
     (array, type, scale, zero point, tensor)   any other tensor; the array shows its memory
     a tuple of the above                       a list, or packed quantized parameters
+
+The slot of an input holds its memory format, or why NNAPI cannot take it.
 """
 
 import operator
@@ -24,6 +26,7 @@ from lowerkit.nnapi.codes import FLOAT, INT, QUANT8, QUANT16
 
 _HIGHEST_RANK = 4
 _CONVOLUTION_ARGUMENTS = 9  # the rest are hints for cuDNN
+_FORMAT_UNKNOWN, _CONTIGUOUS, _CHANNELS_LAST = range(3)
 _PLAIN = frozenset([type(None), bool, int, float, str])
 _TYPES = {torch.float32: FLOAT, torch.int32: INT, torch.quint8: QUANT8, torch.qint32: INT}
 _FLOAT32 = np.dtype(np.float32)
@@ -65,6 +68,18 @@ def _nodes_between(first: Any, last: Any) -> list[Any]:
     while (last := previous(last)) is not first:
         nodes.append(last)
     return nodes[::-1]
+
+
+def _memory_format(example: Any, nhwc: bool) -> int:
+    """That of the example's own strides. An empty one, with flexible sizes, has none to go by."""
+    if example.ndim != _HIGHEST_RANK or example.layout is not torch.strided:
+        return _FORMAT_UNKNOWN
+    is_channels_last = example.is_contiguous(memory_format=torch.channels_last)
+    if not example.numel():
+        return _CHANNELS_LAST if nhwc or is_channels_last else _CONTIGUOUS
+    if example.is_contiguous():
+        return _CONTIGUOUS
+    return _CHANNELS_LAST if is_channels_last else _FORMAT_UNKNOWN
 
 
 def _int16_form(tensor: Any) -> tuple[int, float, int]:
@@ -137,7 +152,7 @@ class Records:
             return str(cause).encode()
         nhwc = bool(getattr(example, "nnapi_nhwc", False))
         self.inputs.append((tuple(example.shape), *form, nhwc))
-        return ...
+        return _memory_format(example, nhwc)
 
     def _tensor(self, tensor: Any) -> object:
         dtype, rank = tensor.dtype, tensor.ndim
@@ -146,7 +161,7 @@ class Records:
             if array is not None:
                 return array, FLOAT, 0.0, 0, tensor
         if not rank and dtype not in _STORED_AS and not dtype.is_complex:
-            return ..., torch_memory.as_array(tensor, pin=False).item()
+            return ..., torch_memory.as_array(tensor, pin=False).item(), 8 * dtype.itemsize
         form = self._form(tensor, torch.quint8 if dtype is torch.qint8 else dtype)
         if dtype in _STORED_AS and tensor.is_cpu:
             # int_repr() would copy, and slowly.
