@@ -19,6 +19,12 @@ class Interceptor(TorchDispatchMode):  # type: ignore[misc]
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's way imports Dynamo, which takes seconds; ours is below
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Otherwise Dynamo gives up on each function that it meets here, for the rest of the
+        # process, and every later torch.cond fails.
+        return True
+
     def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.intercept(operator, args, kwargs or {})
 
