@@ -1,5 +1,7 @@
 #include "bindings/map_results.h"
 
+#include "bindings/map_private.h"
+
 /* So few and so small results are simply kept: making a plan for them would take longer. */
 #define FEW_ROWS 16
 #define FEW_BYTES ((Py_ssize_t)256 << 10)
@@ -9,7 +11,7 @@ struct lk_outlet {
     PyObject *rows;
     PyObject *whole;
     PyObject *late;
-    Py_ssize_t references;
+    PyObject *pour; /* None if the rows are ours to copy */
 };
 
 static PyObject *from_host(const lk_map_results *results, int field) {
@@ -34,42 +36,76 @@ static bool succeeded(PyObject *answer) {
 static bool copy_row(const lk_map_results *results, const lk_outlet *to, PyObject *row,
                      Py_ssize_t index) {
     return results->exchange && Py_IS_TYPE(row, results->host->types.tensor) &&
-           Py_REFCNT(row) <= to->references &&
            is_false(PyObject_GetAttr(row, from_host(results, LK_HOST_REQUIRES_GRAD))) &&
            is_false(PyObject_CallFunctionObjArgs(from_host(results, LK_HOST_IS_NEG), row, NULL)) &&
            is_false(PyObject_CallFunctionObjArgs(from_host(results, LK_HOST_IS_ZERO), row, NULL)) &&
            lk_copy_row(results->exchange, to->whole, index, row);
 }
 
+/* The rows that came since the last block, outlet after outlet. */
+static PyObject *fresh_rows(const lk_map_results *results) {
+    const Py_ssize_t count = results->rows - results->block_start;
+    PyObject *fresh = PyList_New(0);
+    for (Py_ssize_t index = 0; fresh && index < results->outlet_count; index++) {
+        const lk_outlet *to = &results->outlets[index];
+        for (Py_ssize_t offset = 0; fresh && offset < count; offset++) {
+            PyObject *row = PyList_GetItem(to->rows, PyList_Size(to->late) + offset);
+            if (!row || PyList_Append(fresh, row) < 0) {
+                Py_CLEAR(fresh);
+            }
+        }
+    }
+    return fresh;
+}
+
+/* Has torch copy a whole block, which lies at `at` in the lists. Says whether it did. */
+static bool pour_by_torch(const lk_map_results *results, const lk_outlet *to, PyObject *fresh,
+                          PyObject *private, Py_ssize_t at) {
+    const Py_ssize_t end = at + results->rows - results->block_start;
+    for (Py_ssize_t index = at; index < end; index++) {
+        if (PyList_GetItem(private, index) != Py_True) {
+            return false;
+        }
+    }
+    PyObject *done = PyObject_CallFunction(to->pour, "ONn", to->whole,
+                                           PyList_GetSlice(fresh, at, end), results->block_start);
+    return done && !is_false(done);
+}
+
 /* Moves the newest rows into their places. One that cannot go stays in its list, as late. */
-static bool pour(const lk_map_results *results, const lk_outlet *to) {
-    const Py_ssize_t first = PyList_Size(to->late);
-    PyObject *fresh = PyList_GetSlice(to->rows, first, PY_SSIZE_T_MAX);
-    bool ok = fresh && PyList_SetSlice(to->rows, first, PY_SSIZE_T_MAX, NULL) == 0;
-    const Py_ssize_t count = ok ? PyList_Size(fresh) : 0;
-    for (Py_ssize_t offset = 0; ok && offset < count; offset++) {
-        const Py_ssize_t index = results->rows - count + offset;
-        PyObject *row = Py_XNewRef(PyList_GetItem(fresh, offset));
-        if (!row || !copy_row(results, to, row, index)) {
+static bool pour(const lk_map_results *results, const lk_outlet *to, PyObject *fresh,
+                 PyObject *private, Py_ssize_t at) {
+    bool ok = PyList_SetSlice(to->rows, PyList_Size(to->late), PY_SSIZE_T_MAX, NULL) == 0;
+    if (ok && to->pour != Py_None && pour_by_torch(results, to, fresh, private, at)) {
+        return true;
+    }
+    ok = ok && !PyErr_Occurred();
+    for (Py_ssize_t index = results->block_start; ok && index < results->rows; index++, at++) {
+        PyObject *row = PyList_GetItem(fresh, at);
+        const bool may_copy = to->pour == Py_None && PyList_GetItem(private, at) == Py_True;
+        if (!may_copy || !copy_row(results, to, row, index)) {
             PyObject *number = PyErr_Occurred() ? NULL : PyLong_FromSsize_t(index);
             ok =
                 number && PyList_Append(to->late, number) == 0 && PyList_Append(to->rows, row) == 0;
             Py_XDECREF(number);
         }
-        Py_XDECREF(row);
     }
-    Py_XDECREF(fresh);
     return ok;
 }
 
 static bool end_block(lk_map_results *results) {
-    for (Py_ssize_t index = 0; index < results->outlet_count; index++) {
-        if (!pour(results, &results->outlets[index])) {
-            return false;
-        }
+    const Py_ssize_t count = results->rows - results->block_start;
+    PyObject *fresh = fresh_rows(results);
+    PyObject *private = fresh ? lk_find_private(results->host, fresh) : NULL;
+    bool ok = private != NULL;
+    for (Py_ssize_t index = 0; ok && count > 0 && index < results->outlet_count; index++) {
+        ok = pour(results, &results->outlets[index], fresh, private, index * count);
     }
+    Py_XDECREF(private);
+    Py_XDECREF(fresh);
+    results->block_start = results->rows;
     results->block_end = results->rows + results->block;
-    return results->after_block == Py_None || succeeded(PyObject_CallNoArgs(results->after_block));
+    return ok;
 }
 
 static bool start_columns(lk_map_results *results, PyObject *result) {
@@ -147,26 +183,41 @@ static bool read_outlets(lk_map_results *results, PyObject *outlets) {
     bool ok = true;
     for (Py_ssize_t index = 0; ok && index < results->outlet_count; index++) {
         lk_outlet *to = &results->outlets[index];
-        ok = PyArg_ParseTuple(PyTuple_GetItem(outlets, index), "O!O!O!n:Outlet", &PyList_Type,
+        ok = PyArg_ParseTuple(PyTuple_GetItem(outlets, index), "O!O!O!O:Outlet", &PyList_Type,
                               &to->rows, results->host->types.tensor, &to->whole, &PyList_Type,
-                              &to->late, &to->references);
+                              &to->late, &to->pour);
     }
     return ok;
+}
+
+/* For each leaf of row 0, whether it is private. */
+static PyObject *judge_first_row(const lk_map_results *results) {
+    PyObject *leaves = PyList_New(0);
+    for (Py_ssize_t index = 0; leaves && index < PyTuple_Size(results->columns); index++) {
+        PyObject *leaf = PyList_GetItem(PyTuple_GetItem(results->columns, index), 0);
+        if (!leaf || PyList_Append(leaves, leaf) < 0) {
+            Py_CLEAR(leaves);
+        }
+    }
+    PyObject *private = leaves ? lk_find_private(results->host, leaves) : NULL;
+    Py_XDECREF(leaves);
+    return private;
 }
 
 bool lk_results_plan(lk_map_results *results, Py_ssize_t count) {
     if (are_few(results, count)) {
         return true;
     }
-    PyObject *plan = PyObject_CallFunction(from_host(results, LK_HOST_PLAN), "OOn", results->layout,
-                                           results->columns, count);
+    PyObject *plan =
+        PyObject_CallFunction(from_host(results, LK_HOST_PLAN), "OONn", results->layout,
+                              results->columns, judge_first_row(results), count);
     if (!plan || plan == Py_None) {
         return succeeded(plan);
     }
     results->plan = plan;
     PyObject *outlets;
-    if (!PyArg_ParseTuple(plan, "nO!OO:Plan", &results->block, &PyTuple_Type, &outlets,
-                          &results->after_block, &results->finish) ||
+    if (!PyArg_ParseTuple(plan, "nO!O:Plan", &results->block, &PyTuple_Type, &outlets,
+                          &results->finish) ||
         !read_outlets(results, outlets)) {
         return false;
     }

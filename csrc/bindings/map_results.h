@@ -10,10 +10,17 @@ enum {
     LK_HOST_SHAPE,
     LK_HOST_NBYTES,
     LK_HOST_REQUIRES_GRAD,
+    LK_HOST_BASE,
+    LK_HOST_ADDRESS,
     LK_HOST_TENSOR,
     LK_HOST_PARAMETER,
     LK_HOST_IS_NEG,
     LK_HOST_IS_ZERO,
+    LK_HOST_STORAGE,
+    LK_HOST_IS_RESIZABLE,
+    LK_HOST_TENSOR_USERS,
+    LK_HOST_STORAGE_USERS,
+    LK_HOST_PINS,
     LK_HOST_UNBIND,
     LK_HOST_STACK,
     LK_HOST_EXCHANGE,
@@ -43,8 +50,8 @@ typedef struct {
     /* A Plan of higher_order_ops/stacking.py and what it holds. Without one, every row is kept. */
     PyObject *plan;
     Py_ssize_t block;
+    Py_ssize_t block_start;
     Py_ssize_t block_end;
-    PyObject *after_block;
     PyObject *finish;
     lk_outlet *outlets;
     Py_ssize_t outlet_count;

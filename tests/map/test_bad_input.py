@@ -156,7 +156,7 @@ def test_ctrl_c_stops_a_body_that_runs_no_python():
 
 
 def planned(*plan):
-    return HOST._replace(plan=lambda layout, columns, count: plan)
+    return HOST._replace(plan=lambda layout, columns, private, count: plan)
 
 
 MISUSES = [
@@ -164,9 +164,9 @@ MISUSES = [
     (HOST._replace(tensor_type=3), 0, "must be a Host"),
     (HOST, 99, "fewer rows than its shape says"),
     (HOST._replace(unbind=len), 0, "not iterable"),
-    (planned(1), 0, "takes exactly 4 arguments"),
-    (planned(1, (([], 3, [], 1),), None, list), 0, "must be Tensor"),
-    (planned(1, (), None, list), 0, "index out of range"),
+    (planned(1), 0, "takes exactly 3 arguments"),
+    (planned(1, (([], 3, [], None),), list), 0, "must be Tensor"),
+    (planned(1, (), list), 0, "index out of range"),
     (HOST._replace(node_functions=str), 0, "must return a pair"),
 ]
 
@@ -180,8 +180,8 @@ def test_direct_calls_of_the_loop(host, count, message):
 def test_c_copies_nothing_past_a_result_that_is_too_small():
     whole, late = torch.zeros(30), []
 
-    def plan(layout, columns, count):
-        return 4, ((columns[0], whole[:5], late, 9),), None, lambda: [whole]
+    def plan(layout, columns, private, count):
+        return 4, ((columns[0], whole[:5], late, None),), lambda: [whole]
 
     _C.map_rows(HOST._replace(plan=plan), torch.exp, torch.zeros(20), (), False, 0)
     assert (whole.tolist(), late) == ([1] * 5 + [0] * 25, list(range(5, 20)))

@@ -229,6 +229,70 @@ def test_a_reused_buffer_is_stacked_with_its_last_value(reuse, count):
     agree(lambda run: run(lambda r, t: reuse(t.add_(r)), torch.ones(count, 2), torch.zeros(2)))
 
 
+@pytest.mark.usefixtures("_copied")
+def test_a_view_of_a_buffer_that_gains_a_gradient(count):
+    def scenario(run):
+        weight, total = torch.ones(2, requires_grad=True), torch.zeros(2)
+        result = run(lambda i: (total.add_(i * weight) if i else total)[:], torch.arange(count))
+        return result, torch.autograd.grad(result.sum(), weight)
+
+    agree(scenario)
+
+
+def held_as_gradient():
+    owner = torch.zeros(2, requires_grad=True)
+    owner.grad = torch.zeros(2)
+    return lambda: owner.grad
+
+
+def held_as_storage():
+    storage = torch.zeros(2).untyped_storage()
+    return lambda: torch.empty(0).set_(storage)
+
+
+def held_by_numpy():
+    array = np.zeros(2, np.float32)
+    return lambda: torch.from_numpy(array)
+
+
+def held_by_python():
+    total = torch.zeros(2)
+    return lambda: total
+
+
+@pytest.mark.usefixtures("_copied")
+@pytest.mark.parametrize("hold", [held_by_python, held_as_gradient, held_as_storage, held_by_numpy])
+@pytest.mark.parametrize("reuse", [lambda t: t, lambda t: t[:], torch.detach])
+def test_a_buffer_that_only_later_rows_return(hold, reuse):
+    def scenario(run):
+        total = hold()
+        return run(
+            lambda i: [reuse(total().add_(i)) if i else torch.ones(2)] * 2, torch.arange(140)
+        )
+
+    agree(scenario)
+
+
+@pytest.mark.usefixtures("_copied")
+@pytest.mark.parametrize("keep", [lambda y: y, lambda y: y[:], torch.detach, torch.Tensor.numpy])
+def test_a_result_that_the_next_row_changes(keep):
+    def scenario(run):
+        kept = []
+
+        def body(i):
+            y = torch.zeros(2)
+            if not i:
+                return y, y
+            if kept:
+                kept.pop()[0] = 1
+            kept.append(keep(y))
+            return y, torch.ones(2)
+
+        return run(body, torch.arange(140))
+
+    agree(scenario)
+
+
 class Tagged(torch.Tensor):
     pass
 

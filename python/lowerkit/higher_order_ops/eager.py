@@ -1,6 +1,7 @@
 """`map` on real tensors: what the C loop needs from torch, and the inputs that it hands back."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -22,17 +23,24 @@ class Host(NamedTuple):
     shape: str
     nbytes: str
     requires_grad: str
+    base: str
+    address: str  # of a storage
     tensor_type: type
     parameter_type: type
     is_neg: Callable[[torch.Tensor], bool]
     is_zero: Callable[[torch.Tensor], bool]  # such a tensor has an address, but no memory
+    storage: Callable[[torch.Tensor], torch.UntypedStorage]
+    is_resizable: Callable[[torch.UntypedStorage], bool]
+    tensor_users: Callable[[torch.Tensor], int]
+    storage_users: Callable[[int], int]
+    pins: bool
     unbind: Callable[[torch.Tensor], Iterable[torch.Tensor]]
     stack: Callable[[list[torch.Tensor]], torch.Tensor]
     exchange: object
     node_functions: Callable[[object], object]
     rows_of: Callable[[torch.Tensor], Iterable[torch.Tensor]]
     stack_column: Callable[[list[Any], Layout, int], object]
-    plan: Callable[[Layout, Any, int], object]
+    plan: Callable[[Layout, Any, list[bool], int], object]
     refuse_row: Callable[[Layout, object, int], None]
 
 
@@ -52,14 +60,30 @@ def _refuse_row(first: Layout, result: object, row: int) -> None:
         raise MapError(f"map: {name} is {found} in row {row}, but {expected} in row 0")
 
 
+def _pins_objects() -> bool:
+    """Whether this torch keeps a reference to the Python object of whatever C++ also uses."""
+    storage = torch.UntypedStorage(0, device="cpu")
+    alone = sys.getrefcount(storage)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        _user = torch.empty(0, device="cpu").set_(storage)
+    return sys.getrefcount(storage) > alone
+
+
 HOST = Host(
     "shape",
     "nbytes",
     "requires_grad",
+    "_base",
+    "_cdata",
     torch.Tensor,
     torch.nn.Parameter,
     torch.Tensor.is_neg,
     torch.Tensor._is_zerotensor,
+    torch.Tensor.untyped_storage,
+    torch.UntypedStorage.resizable,
+    torch.Tensor._use_count,
+    torch._C._storage_Use_Count,
+    _pins_objects(),
     torch.Tensor.unbind,
     torch.stack,
     stacking.EXCHANGE,

@@ -1,7 +1,5 @@
 """Stacks the rows' results, as they come if it can, so that they need not all stay alive."""
 
-import sys
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -21,10 +19,10 @@ C_BLOCK_ROWS, TORCH_BLOCK_ROWS = 16, 128
 EXCHANGE = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 # One leaf of the result, filled as the rows come: the rows not yet copied, the result, the indices
-# of the rows that could not be, and the references that a row has if the body did not keep it.
-Outlet = tuple[list[Tensor], Tensor, list[int], int]
-# The rows in a block, the outlets that C fills, what to call after each block, and at the end.
-Plan = tuple[int, tuple[Outlet, ...], Callable[[], None] | None, Callable[[], list[Any]]]
+# of the rows that could not be, and what copies a block of them, unless C does.
+Outlet = tuple[list[Tensor], Tensor, list[int], Callable[[Tensor, list[Tensor], int], bool] | None]
+# The rows in a block, the outlets, and what to call at the end.
+Plan = tuple[int, tuple[Outlet, ...], Callable[[], list[Any]]]
 
 
 def stack_column(rows: list[Any], layout: Layout, index: int) -> Tensor | None:
@@ -68,53 +66,18 @@ def _fits(row: Tensor, whole: Tensor) -> bool:
     return _is_plain(row) and (row.dtype, row.device, row.shape) == kind
 
 
-def _private_columns(columns: Sequence[list[Any]]) -> list[tuple[int, int, int]]:
-    """The leaves of row 0 whose memory the body cannot write to again: (index, references, bytes).
-
-    A loop would stack the others with their last values, so they must not be copied early.
-    """
-    plain = [
-        (index, sys.getrefcount(rows[0]), weakref.ref(rows[0]))
-        for index, rows in enumerate(columns)
-        if _is_plain(rows[0])
-    ]
-    # Once only our own aliases are left, any other user of a storage is the caller's.
-    aliases: dict[Any, int] = {}
-    for index, _, _ in plain:
-        rows = columns[index]
-        rows[0] = rows[0].detach()
-        storage = rows[0].untyped_storage()
-        aliases[storage] = aliases.get(storage, 0) + 1
-    private = []
-    for index, references, original in plain:
-        storage = columns[index][0].untyped_storage()
-        others = torch._C._storage_Use_Count(storage._cdata) - 1 - aliases[storage]
-        # What torch cannot resize may be another library's memory.
-        if not others and storage.resizable():
-            private.append((index, references, storage.nbytes()))
-        elif original() is not None:
-            columns[index][0] = original()
-    return private
-
-
-def _pour_block(outlet: Outlet, start: int) -> int:
-    """Copies the rows that came since `start`, or notes them as late. Returns the next start."""
-    rows, whole, late, references = outlet
-    fresh = rows[len(late) :]
-    end = start + len(fresh)
-    del rows[len(late) :]
-    block = None
-    if fresh and max(map(sys.getrefcount, fresh)) <= references and _fits(fresh[0], whole):
-        try:
-            block = torch.stack(fresh) if len(fresh) > 1 else fresh[0].unsqueeze(0)
-        except RuntimeError:
-            block = None  # the end has every row, and can say which is at fault
-    if block is not None and block.dtype == whole.dtype and _is_plain(block):
-        whole[start:end] = block
-    else:
-        rows += fresh
-        late += range(start, end)
-    return end
+def _pour_block(whole: Tensor, rows: list[Tensor], start: int) -> bool:
+    """Copies the rows into their places, if it can."""
+    if not _fits(rows[0], whole):
+        return False
+    try:
+        block = torch.stack(rows) if len(rows) > 1 else rows[0].unsqueeze(0)
+    except RuntimeError:
+        return False  # the end has every row, and can say which is at fault
+    if block.dtype != whole.dtype or not _is_plain(block):
+        return False
+    whole[start : start + len(rows)] = block
+    return True
 
 
 def _finish(outlet: Outlet, layout: Layout, index: int) -> Tensor | None:
@@ -129,8 +92,13 @@ def _finish(outlet: Outlet, layout: Layout, index: int) -> Tensor | None:
     return stack_column(every_row, layout, index)
 
 
-def plan(layout: Layout, columns: Sequence[list[Any]], count: int) -> Plan | None:
-    """Called after row 0. With None, every row is kept to the end."""
+def plan(
+    layout: Layout, columns: Sequence[list[Any]], private: list[bool], count: int
+) -> Plan | None:
+    """Called after row 0. With None, every row is kept to the end.
+
+    A leaf is private if the body cannot write to it again. C checks that for each later row too.
+    """
     for index, rows in enumerate(columns):
         if rows[0] is not None and not isinstance(rows[0], (Tensor, int)):
             raise unstackable(result_name(layout, index), rows[0])
@@ -139,25 +107,24 @@ def plan(layout: Layout, columns: Sequence[list[Any]], count: int) -> Plan | Non
     # A dispatch mode would not see a copy that C makes.
     c_may_copy = EXCHANGE is not None and not torch._C._len_torch_dispatch_stack()
     outlets: dict[int, Outlet] = {}
-    filled_by_c: list[Outlet] = []
-    starts: dict[int, int] = {}
-    row_bytes = 0
-    for index, references, storage_bytes in _private_columns(columns):
-        first = columns[index][0]
-        outlets[index] = (columns[index], first.new_empty((count, *first.shape)), [], references)
+    row_bytes, most_rows = 0, C_BLOCK_ROWS
+    for index, rows in enumerate(columns):
+        first = rows[0]
+        if not (private[index] and _is_plain(first)):
+            continue
         is_dense = first.is_cpu and first.is_contiguous() and not first.is_complex()
-        if c_may_copy and is_dense and 0 < first.nbytes <= BLOCK_BYTES:
-            filled_by_c.append(outlets[index])
-        else:
-            starts[index] = 0
+        by_c = c_may_copy and is_dense and 0 < first.nbytes <= BLOCK_BYTES
+        outlets[index] = (
+            rows,
+            first.new_empty((count, *first.shape)),
+            [],
+            None if by_c else _pour_block,
+        )
+        most_rows = most_rows if by_c else TORCH_BLOCK_ROWS
         # A small view keeps all of its storage alive, and an expanded one grows when stacked.
-        row_bytes += max(storage_bytes, first.nbytes, 1)
+        row_bytes += max(first.untyped_storage().nbytes(), first.nbytes, 1)
     if not outlets:
         return None
-
-    def after_block() -> None:
-        for index, start in starts.items():
-            starts[index] = _pour_block(outlets[index], start)
 
     def finish() -> list[Any]:
         return [
@@ -167,5 +134,4 @@ def plan(layout: Layout, columns: Sequence[list[Any]], count: int) -> Plan | Non
             for index, rows in enumerate(columns)
         ]
 
-    block = min(TORCH_BLOCK_ROWS if starts else C_BLOCK_ROWS, BLOCK_BYTES // row_bytes)
-    return block, tuple(filled_by_c), after_block if starts else None, finish
+    return min(most_rows, BLOCK_BYTES // row_bytes), tuple(outlets.values()), finish
