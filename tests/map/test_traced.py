@@ -154,6 +154,20 @@ def test_zero_rows():
     assert none_left(-torch.ones(3, 2)).shape == (0, 2)
 
 
+@pytest.mark.parametrize(
+    ("is_filtered", "values"), [(False, []), (True, [1.0]), (True, [1.0, 4.0])]
+)
+def test_a_padding_row_adds_nothing_to_the_gradients(is_filtered, values):
+    def forward(x, gain):
+        chosen = x[x > 2] if is_filtered else x
+        return map_(lambda row, given: (row - 1).log() * given * captured, chosen, gain).sum()
+
+    inputs = x, gain, captured = [torch.tensor(v, requires_grad=True) for v in (values, 2.0, 3.0)]
+    found = torch.compile(forward, backend="aot_eager", fullgraph=True)(x, gain)
+    expected = ((x[x > 2] - 1).log() * gain * captured).sum()
+    assert_close(*(torch.autograd.grad(y, inputs) for y in (found, expected)))
+
+
 def test_a_saved_program_needs_no_lowerkit():
     def scenario(run, model, x):
         return run(lambda row, whole: (row, None, (whole @ model.layer(row)).sum()), x, x)

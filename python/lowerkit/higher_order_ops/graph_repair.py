@@ -70,6 +70,24 @@ def _separate_inputs(call: Any, fake_mode: Any) -> None:
     call.args = (body, list(map(separate, xs)), list(map(separate, operands)))
 
 
+def _gated(operand: torch.Tensor, has_rows: torch.Tensor) -> torch.Tensor:
+    return torch.where(has_rows, operand, operand.detach())
+
+
+def _gate_gradients(call: Any, has_rows: Any, fake_mode: Any) -> None:
+    """The padding row may have an infinite slope, and zero times that is NaN."""
+
+    def gate(node: Any) -> Any:
+        if not getattr(_example(node), "requires_grad", False):
+            return node
+        with call.graph.inserting_before(call), fake_mode:
+            gated = call.graph.call_function(_gated, (node, has_rows))
+            gated.meta = call.meta | {"example_value": _gated(_example(node), _example(has_rows))}
+        return gated
+
+    call.update_arg(2, list(map(gate, call.args[2])))
+
+
 def _drop_none_outputs(call: Any, body: Any) -> None:
     """Dynamo has put them into the result as constants, and no backend expects them in a graph."""
     (output,) = body.graph.find_nodes(op="output")
@@ -96,7 +114,7 @@ def _needs_fixed_draws(call: Any, body: Any, fake_mode: Any) -> bool:
         return draws.does_draw(body, [*(torch.select_copy(x, 0, 0) for x in xs), *operands])
 
 
-def _repair_last_call(translator: Any) -> None:
+def _repair_last_call(translator: Any, has_rows: Any) -> None:
     graph = translator.output.current_tracer.graph
     call = max(graph.find_nodes(op="call_function", target=map_impl))
     body = translator.output.nn_modules[call.args[0].target]
@@ -104,6 +122,8 @@ def _repair_last_call(translator: Any) -> None:
     if not _example(call):
         graph.erase_node(call)
         return
+    if has_rows is not None and any(x.requires_grad for x in _example(call)):
+        _gate_gradients(call, has_rows, translator.fake_mode)
     _separate_inputs(call, translator.fake_mode)
     if _needs_fixed_draws(call, body, translator.fake_mode):
         with graph.inserting_before(call):
@@ -116,13 +136,19 @@ def _repair_last_call(translator: Any) -> None:
 class _RepairedMap(MapHigherOrderVariable):  # type: ignore[misc]
     # What a body captures is known only once it has been traced, and is separated then.
     supports_aliasing = True
+    has_rows: Any = None  # a node, if there may be a padding row
 
     def _call_function(self, translator: Any, args: Any, kwargs: Any) -> Any:
         # Inside make_fx, torch would mix that tracer's fake tensors with Dynamo's.
         with _set_make_fx_tracer(None):
             result = super()._call_function(translator, args, kwargs)
-            _repair_last_call(translator)
+            _repair_last_call(translator, self.has_rows)
         return result
+
+
+def note_padding(context: Any) -> None:
+    variables = _translator(context).symbolic_locals
+    variables["operator"].has_rows = variables["has_rows"].as_proxy().node
 
 
 def prepare_call(context: Any) -> None:

@@ -74,6 +74,9 @@ def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...]) -> Any:
     operator, may_be_empty = map_impl, False
     comptime(graph_repair.prepare_call)
     mapped = [_with_a_row(leaf) for leaf in leaves] if may_be_empty else leaves
+    if may_be_empty and not torch.compiler.is_exporting():
+        has_rows = torch.full((), count, dtype=torch.int64, device=leaves[0].device) > 0  # noqa: F841
+        comptime(graph_repair.note_padding)
     arg_leaves, args_spec = pytree.tree_flatten(args)
 
     def body(*flat: Any) -> Any:
