@@ -74,6 +74,58 @@ def test_gradients_are_zero_even_where_the_slope_is_infinite():
     assert_close((x.grad, weight.grad), (torch.ones(0, 2), torch.full((2,), 3.0)))
 
 
+WRITES = {
+    "method": lambda x, value: x.add_(value),
+    "operator": lambda x, value: x.__imul__(value),
+    "item": lambda x, value: x.__setitem__(0, value[0]),
+    "view": lambda x, value: x[:1].copy_(value[:1]),
+    "flag": lambda x, value: torch.nn.functional.dropout(x, inplace=True),
+    "out": lambda x, value: torch.neg(value.detach(), out=x.detach()),
+    "list": lambda x, value: torch._foreach_add_([x], [value]),
+    "overload": lambda x, value: torch.ops.aten.add_.Tensor(x, value),
+    "init": lambda x, value: torch.nn.init.uniform_(x),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_writes_leave_histories_and_versions_alone(write):
+    weight, buffer = torch.ones(2, requires_grad=True), torch.ones(2)
+    total = weight * buffer
+
+    def body(row):
+        write(total, row * weight * 5)
+        write(buffer, row * weight)
+        return row
+
+    map_(body, torch.ones(0, 2))
+    assert (total._version, buffer._version, buffer.requires_grad) == (0, 0, False)
+    total.sum().backward()
+    assert_close((total, buffer, weight.grad), (torch.ones(2),) * 3)
+
+
+@pytest.mark.parametrize("before", [None, torch.full((2,), 7.0)])
+def test_a_backward_in_the_body_leaves_gradients_and_graphs_alone(before):
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = held = copy.deepcopy(before)
+    shared = weight * weight
+
+    def body(row):
+        torch.autograd.grad((row * shared).sum(), shared)
+        (row * shared).sum().backward()
+        return weight.grad.clone()
+
+    assert map_(body, torch.ones(0, 2)).shape == (0, 2)
+    assert weight.grad is held
+    assert_close(held, before)
+    assert_close(torch.autograd.grad(shared.sum(), weight)[0], torch.full((2,), 2.0))
+
+
+def test_writes_to_the_bodys_own_tensors_are_differentiated():
+    weight = torch.ones(2, requires_grad=True)
+    map_(lambda row: torch.tensor([0.0, 1.0]).add_(row * weight), torch.ones(0, 2)).sum().backward()
+    assert_close(weight.grad, torch.zeros(2))
+
+
 def test_transforms():
     def doubled(x):
         return map_(lambda row: row * 2, x)
