@@ -72,7 +72,7 @@ def prepare_export(network: Network, dtype: torch.dtype) -> Work:
 
 
 LINEAR = ("4 x Linear(4096, 4096), float32", linear, torch.float32)
-LINEAR_BF16 = ("The same, bfloat16", linear, torch.bfloat16)
+LINEAR_BF16 = ("4 x Linear(4096, 4096), bfloat16", linear, torch.bfloat16)
 CONVOLUTIONAL = ("4 x Conv2d(1365, 1365, 3), float32", convolutional, torch.float32)
 RESNET = ("ResNet-50", resnet, torch.float32)
 
