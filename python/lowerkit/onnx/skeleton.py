@@ -39,14 +39,14 @@ def place_aligned(payloads: Iterable[stream.Payload]) -> list[Placed]:
     return placed
 
 
-def write_with_data_file(path: str, model: Sequence[stream.Part], data: Iterable[Placed]) -> None:
+def padded(data: Iterable[Placed]) -> list[stream.Part]:
+    """A data file's content: the payloads in order, with zeros between them."""
     parts: list[stream.Part] = []
     end = 0
     for offset, payload in data:
         parts += bytes(offset - end), payload
         end = offset + payload.size
-    data_path = os.path.join(os.path.dirname(path), data_file_name(path))
-    files.write_files({data_path: parts, path: model})
+    return parts
 
 
 def write_embedded(destination: str | stream.Writable, model: Sequence[stream.Part]) -> None:
@@ -101,5 +101,7 @@ class Stubs:
         used = list(dict.fromkeys(index for _, index in holes))
         data = place_aligned(self.payloads[index] for index in used)
         offsets = {index: placed.offset for index, placed in zip(used, data, strict=True)}
-        outside, _ = self._splice(skeleton, os.fsencode(data_file_name(destination)), offsets)
-        write_with_data_file(destination, [outside], data)
+        location = data_file_name(destination)
+        outside, _ = self._splice(skeleton, os.fsencode(location), offsets)
+        data_path = os.path.join(os.path.dirname(destination), location)
+        files.write_files({data_path: padded(data), destination: [outside]})

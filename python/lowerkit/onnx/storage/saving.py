@@ -83,12 +83,7 @@ class _Draft:
             for key, value in ("location", location), ("offset", offset), ("length", payload.size):
                 bulk.tensor.external_data.add(key=key, value=str(value))
             bulk.tensor.data_location = TensorProto.EXTERNAL
-        parts: list[stream.Part] = []
-        end = 0
-        for offset, payload in places.values():
-            parts += bytes(offset - end), payload
-            end = offset + payload.size
-        return parts
+        return skeleton.padded(places.values())
 
     def parts(self, file_format: str) -> list[stream.Part]:
         fills = tuple((None, payload.size, None, 0, field) for field, payload in self._holes)
