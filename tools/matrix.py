@@ -28,7 +28,7 @@ _ONNX = "onnx==1.21.0 onnx-ir==1.2.0 onnxscript==0.7.2 onnxruntime==1.32.0"
 _NEWEST_ONNX = "onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2 onnxruntime==1.32.0"
 _ARM_TESTS = "tests/arm tests/patching"
 
-# Keep lowerkit.releases and docs/compatibility.md in step with this; a test compares them.
+# Keep _patching/releases.py and docs/compatibility.md in step with this; a test compares them.
 ENVIRONMENTS = {
     "torch-2.9": Environment(
         "3.11",

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lowerkit.stream import Segment
+from lowerkit._weights.stream import Segment
 
 CPU_TIER: str
 
@@ -74,7 +74,7 @@ def opset_add_node(
     attributes: dict[str, Any],
     /,
 ) -> Any:
-    """Stock's g.op. `host` is lowerkit.onnx.lowering.HOST."""
+    """Stock's g.op. `host` is lowerkit.onnx._opset13.interpreter.HOST."""
 
 def opset_lower(
     host: tuple[Any, ...],
@@ -109,7 +109,7 @@ def nnapi_lower(
     ]
     | None,
 ]:
-    """Lower the records of lowerkit.nnapi.records, whose result is in the slot `result`.
+    """Lower the records of lowerkit.nnapi._convert.records, whose result is in the slot `result`.
 
     Returns the problems, each as (input 0, node 1 or output 2; its index; the cause). If there are
     none, it also returns the blob, the weights, the script, and the outputs as (sizes, type, scale,

@@ -4,13 +4,16 @@ Importing this package loads no host, and not even NumPy: a script that `lowerki
 still set the variables that those libraries read on import.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
+from lowerkit import _moved
+from lowerkit._patching.switches import TargetStatus, patch, patched, status, unpatch
 from lowerkit.errors import MapError, ModelTooLargeError, UnreadableTensorError
-from lowerkit.patching import TargetStatus, patch, patched, status, unpatch
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
 __version__ = "0.1.0"
+__path__.append(_moved.PATH_ENTRY)
 
 __all__ = [
     "MapError",
@@ -29,13 +32,15 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from lowerkit.tensor import pack, to_numpy
+    from lowerkit._weights.tensor import pack, to_numpy
 else:
 
     def __getattr__(name: str) -> Any:
+        if moved := _moved.new_path(f"lowerkit.{name}"):
+            return importlib.import_module(moved)
         if name not in __all__:
             raise AttributeError(f"module 'lowerkit' has no attribute {name!r}")
-        from lowerkit import tensor
+        from lowerkit._weights import tensor
 
         globals()[name] = getattr(tensor, name)
         return globals()[name]

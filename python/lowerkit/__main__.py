@@ -1,6 +1,6 @@
 import sys
 
-from lowerkit.cli import main
+from lowerkit._cli import main
 
 if __name__ == "__main__":
     sys.exit(main())

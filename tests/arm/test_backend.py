@@ -27,8 +27,9 @@ from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 import lowerkit
-from lowerkit import _C, duplicates
-from lowerkit.arm import folding
+from lowerkit import _C
+from lowerkit._weights import duplicates
+from lowerkit.arm import _folding
 from support import python, served_by
 from support.hosts import has
 from support.onnx_files import Computed
@@ -85,8 +86,8 @@ def assert_agrees(actual, model, inputs, tolerance=1e-5):
 
 
 def test_float32(lowered_like_stock, monkeypatch):
-    folds, to_numpy = [], folding.to_numpy
-    monkeypatch.setattr(folding, "to_numpy", lambda a: folds.append(a.shape) or to_numpy(a))
+    folds, to_numpy = [], _folding.to_numpy
+    monkeypatch.setattr(_folding, "to_numpy", lambda a: folds.append(a.shape) or to_numpy(a))
     body, inputs = network()
     model = Computed(lambda m, x: m.body(x) + m.w.permute(1, 0), body=body, w=torch.randn(32, 40))
     [blob] = lowered_like_stock(model, inputs, "TOSA-1.0+FP")

@@ -12,7 +12,7 @@ import tosa_serializer
 from executorch.backends.arm import process_node as stock
 
 import lowerkit
-from lowerkit.arm import process_node, serializer, signature
+from lowerkit.arm import _signature, process_node, serializer
 from support.hosts import needs
 from support.tosa_graphs import SPEC, Kind, Program, stored
 
@@ -246,7 +246,7 @@ def test_the_signature_is_walked_once_and_again_after_an_edit():
     program.serialized(process_node)
     assert specs.walks == 1
     specs.reverse()
-    assert signature.input_spec(program, "w3").target == "m.w3"
+    assert _signature.input_spec(program, "w3").target == "m.w3"
     assert specs.walks == 2
 
 

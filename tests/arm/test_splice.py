@@ -12,7 +12,8 @@ from executorch.backends.arm import process_node as stock
 from tosa.TosaGraph import TosaGraph
 
 import lowerkit
-from lowerkit import _C, stream
+from lowerkit import _C
+from lowerkit._weights import stream
 from lowerkit.arm import serializer
 from support import served_by
 from support.hosts import needs

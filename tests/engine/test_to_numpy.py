@@ -9,7 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lowerkit
-from lowerkit import _C, UnreadableTensorError, to_numpy, torch_memory
+from lowerkit import _C, UnreadableTensorError, to_numpy
+from lowerkit._weights import torch_memory
 from support import jit
 
 NUMPY_NAMES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 float32 float64

@@ -14,11 +14,12 @@ from torch.onnx._internal.torchscript_exporter import jit_utils
 import lowerkit
 from hardening.faults import FAILED, Fault, sweep
 from hardening.savers import SAVERS
-from lowerkit import _C, stream
+from lowerkit import _C
+from lowerkit._weights import stream
 from lowerkit.arm import serializer
 from lowerkit.higher_order_ops import map as maps
-from lowerkit.nnapi.records import Records
-from lowerkit.onnx import lowering
+from lowerkit.nnapi._convert.records import Records
+from lowerkit.onnx._opset13 import interpreter
 from nnapi import conversion
 from onnx_edit import kit
 from support import listing
@@ -202,10 +203,10 @@ def test_a_lowering(operator):
         torch._C._jit_pass_onnx_graph_shape_type_inference(graph := torch.Graph(), {}, 13)
         x = graph.addInput("x").setType(matrix)
         g = jit_utils.GraphContext(graph, graph.block(), 13, None, {}, {}, set())
-        _C.opset_lower(lowering.HOST, g, operator, LOWERINGS[operator](g, x), [])
+        _C.opset_lower(interpreter.HOST, g, operator, LOWERINGS[operator](g, x), [])
         return str(graph)
 
-    assert_withstands([OBJECT], lower, watched=[lowering.HOST, *lowering.HOST])
+    assert_withstands([OBJECT], lower, watched=[interpreter.HOST, *interpreter.HOST])
 
 
 @pytest.mark.parametrize("rows", [3, 20])

@@ -10,7 +10,8 @@ import torch
 from torch.onnx._internal.exporter._core import TorchTensor
 
 import lowerkit
-from lowerkit import ModelTooLargeError, stream
+from lowerkit import ModelTooLargeError
+from lowerkit._weights import stream
 from lowerkit.higher_order_ops.map import map as map_
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
 from onnx_edit import kit, test_unrolling

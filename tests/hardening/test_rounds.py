@@ -14,15 +14,15 @@ import pytest
 
 import lowerkit
 from hardening.jobs import JOBS
-from lowerkit.higher_order_ops import eager
-from lowerkit.onnx import lowering
+from lowerkit.higher_order_ops._eager import loop
+from lowerkit.onnx._opset13 import interpreter
 from support import served_by
 from support.hosts import TARGETS
 
 ROUNDS = int(os.environ.get("LOWERKIT_TEST_ROUNDS", "60"))
 # What malloc's own caches hold counts as in use, and varies.
 MALLOC_CACHES = 4096
-SHARED = [None, True, False, NotImplemented, ..., (), *lowering.HOST, *eager.HOST]
+SHARED = [None, True, False, NotImplemented, ..., (), *interpreter.HOST, *loop.HOST]
 # From Python 3.12 some objects are immortal, and their counts mean nothing.
 SHARED = [each for each in SHARED if sys.getrefcount(each) < 1 << 31]
 

@@ -12,7 +12,7 @@ import torch
 
 import lowerkit
 from lowerkit import _C
-from lowerkit.higher_order_ops.eager import HOST
+from lowerkit.higher_order_ops._eager.loop import HOST
 from lowerkit.higher_order_ops.map import _stack_pytree, _unstack_pytree
 from lowerkit.higher_order_ops.map import map as map_
 from support.maps import MANY, Pair

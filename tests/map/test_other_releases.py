@@ -9,7 +9,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.testing import assert_close
 
 import lowerkit
-from lowerkit.higher_order_ops import graph_repair, tracing
+from lowerkit.higher_order_ops._traced import choice, graph_repair
 from lowerkit.higher_order_ops.map import map as map_
 from support import maps
 from support.maps import Model, loop
@@ -35,9 +35,9 @@ def test_an_unknown_dynamo_is_left_to_stock(change, cause, monkeypatch):
     with monkeypatch.context() as changed:
         change(changed)
         with pytest.warns(RuntimeWarning, match=cause):
-            record, compile_and_record = tracing._choose()
-    monkeypatch.setattr(tracing, "record", record)
-    monkeypatch.setattr(tracing, "compile_and_record", compile_and_record)
+            record, compile_and_record = choice._choose()
+    monkeypatch.setattr(choice, "record", record)
+    monkeypatch.setattr(choice, "compile_and_record", compile_and_record)
     model = Model(maps.plain, stock.map)
     with lowerkit.patched("map"):
         program = torch.export.export(model, (X,)).module()

@@ -4,7 +4,7 @@ import torch
 from torch.backends._nnapi import serializer as stock
 
 from lowerkit import nnapi, to_numpy
-from lowerkit.nnapi.decoding import decode
+from lowerkit.nnapi._simulator.decoding import decode
 
 SCALE, ZERO_POINT = 0.05, 120
 

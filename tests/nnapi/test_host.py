@@ -13,7 +13,7 @@ from torch import nn
 from torch.backends._nnapi import serializer as stock
 
 from lowerkit import nnapi
-from lowerkit.nnapi import kernels, rules
+from lowerkit.nnapi._simulator import kernels, rules
 from nnapi.conversion import convert, frozen, sample
 
 

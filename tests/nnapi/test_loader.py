@@ -14,7 +14,8 @@ from torch import nn
 from torch.backends._nnapi import prepare
 
 import support
-from lowerkit.nnapi import codes, decoding, evaluation, rules
+from lowerkit.nnapi import _codes
+from lowerkit.nnapi._simulator import decoding, evaluation, rules
 from nnapi.conversion import Function, flexible, sample, traced
 
 # Neither lowerkit nor the model's Python code is there, as on a phone.
@@ -69,7 +70,7 @@ def replay(calls):
     model = decoding.Model(
         operands,
         {index: array(index, data) for index, data in calls["value"]},
-        [decoding.Operation(codes.OPERATION_NAMES[code], *io) for code, *io in calls["operation"]],
+        [decoding.Operation(_codes.OPERATION_NAMES[code], *io) for code, *io in calls["operation"]],
         *calls["ends"][0],
     )
     rules.check_model(model)

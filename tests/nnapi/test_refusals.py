@@ -11,7 +11,7 @@ from torch import nn
 from torch.backends._nnapi import serializer as stock
 
 from lowerkit import _C, nnapi
-from lowerkit.nnapi.records import Records
+from lowerkit.nnapi._convert.records import Records
 from nnapi import test_elementwise, test_shapes
 from nnapi.conversion import convert, flexible, frozen, sample, traced
 

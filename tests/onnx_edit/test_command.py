@@ -10,7 +10,8 @@ import onnx
 import pytest
 import torch
 
-from lowerkit import cli, progress
+from lowerkit import _cli
+from lowerkit._weights import progress
 from onnx_edit import kit
 from support import python
 
@@ -20,7 +21,7 @@ def edit(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(*words):
-        return cli.main(["edit", *map(str, words)]), *capsys.readouterr()
+        return _cli.main(["edit", *map(str, words)]), *capsys.readouterr()
 
     return run
 

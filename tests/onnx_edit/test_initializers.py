@@ -7,8 +7,8 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+from lowerkit.onnx._editor.edits import initializers
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
-from lowerkit.onnx.edits import initializers
 from onnx_edit import kit
 from onnx_edit.kit import assert_valid, edited, model_of, names, ops
 

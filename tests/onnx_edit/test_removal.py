@@ -1,8 +1,8 @@
 import pytest
 from onnx import helper
 
+from lowerkit.onnx._editor.edits import retyping
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
-from lowerkit.onnx.edits import retyping
 from onnx_edit.kit import (
     assert_same,
     assert_valid,

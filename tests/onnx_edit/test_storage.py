@@ -11,8 +11,8 @@ from onnx import TensorProto, external_data_helper, numpy_helper
 
 import lowerkit
 from lowerkit import _C
+from lowerkit.onnx._editor.storage import permute, weights
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
-from lowerkit.onnx.storage import permute, weights
 from onnx_edit import kit
 from support import file_size_limit, output_of
 from support.hosts import has, needs

@@ -11,8 +11,8 @@ import torch
 from torch.onnx._internal.exporter import _core
 
 import lowerkit
-from lowerkit import torch_memory
-from lowerkit.onnx import skeleton
+from lowerkit._weights import torch_memory
+from lowerkit.onnx._file import skeleton
 from support import file_size_limit, listing, output_of, served_by
 from support.onnx_files import Computed, assert_computes, layers, traced_bytes
 

@@ -13,7 +13,7 @@ import torch
 from torch.onnx._internal.exporter import _core, _onnx_program
 
 import lowerkit
-from lowerkit.onnx import skeleton
+from lowerkit.onnx._file import skeleton
 from support import listing, served_by
 from support.hosts import has
 from support.onnx_files import Computed, assert_computes, layers

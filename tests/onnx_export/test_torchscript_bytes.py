@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from lowerkit import stream
-from lowerkit.onnx.skeleton import Stubs
+from lowerkit._weights import stream
+from lowerkit.onnx._file.skeleton import Stubs
 from support import jit, served_by
 from support.onnx_files import Computed, assert_computes, layers, traced_bytes
 

@@ -16,7 +16,8 @@ from torch.onnx._internal.torchscript_exporter import (
 from torch.onnx._internal.torchscript_exporter import symbolic_opset13 as stock
 
 import lowerkit
-from lowerkit.onnx import lowering, symbolic_opset13
+from lowerkit.onnx import symbolic_opset13
+from lowerkit.onnx._opset13 import interpreter
 from opset13 import examples, oracle
 from support import jit, output_of, served_by
 
@@ -93,8 +94,8 @@ def test_earlier_opsets_keep_their_bytes(opset):
 
 
 def test_stocks_helpers_reach_ours(monkeypatch):
-    lowered, lower = [], lowering.lower
-    monkeypatch.setattr(lowering, "lower", lambda *args: lowered.append(args[0]) or lower(*args))
+    lowered, lower = [], interpreter.lower
+    monkeypatch.setattr(interpreter, "lower", lambda *args: lowered.append(args[0]) or lower(*args))
 
     def symbolic(g, x):
         first, _ = symbolic_helper._unbind_helper(g, x, 0, 2)

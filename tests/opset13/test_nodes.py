@@ -10,7 +10,8 @@ from torch.onnx._internal.torchscript_exporter import symbolic_opset13 as stock
 
 import lowerkit
 from lowerkit import _C
-from lowerkit.onnx import lowering, symbolic_opset13
+from lowerkit.onnx import symbolic_opset13
+from lowerkit.onnx._opset13 import interpreter
 from support import served_by
 from support.hosts import has
 
@@ -96,15 +97,15 @@ def test_the_look_up_agrees_with_stocks():
 def test_bad_direct_calls_raise():
     g, x = new_context()
     with pytest.raises(ValueError, match="no rules for aten::nothing"):
-        lowering.lower("aten::nothing", g)
+        interpreter.lower("aten::nothing", g)
     with pytest.raises(TypeError, match="takes 3 arguments, not 1"):
-        lowering.lower("aten::softmax", g, x)
+        interpreter.lower("aten::softmax", g, x)
     with pytest.raises(torch.onnx.errors.OnnxExporterError, match="torch's dtype number 99"):
-        lowering.lower("aten::softmax", g, x, 0, 99)
+        interpreter.lower("aten::softmax", g, x, 0, 99)
     with pytest.raises(TypeError, match="a host has 14 items"):
         _C.opset_lower((), g, "aten::softmax", (x, 0, None))
     with pytest.raises(TypeError, match="name must be a str"):
-        _C.opset_add_node(lowering.HOST, g, 3, (), 1, {})
+        _C.opset_add_node(interpreter.HOST, g, 3, (), 1, {})
     with pytest.raises(TypeError, match="integer is required"):
         _C.opset_find({"13": None}, 13, 9)
 
@@ -115,6 +116,6 @@ def test_bad_direct_calls_raise():
 def test_junk_for_a_host_or_an_argument_raises(junk):
     g, _ = new_context()
     for name, parameters, _ in _C.opset_tables()[0]:
-        for host, context in (((junk,) * len(lowering.HOST), g), (lowering.HOST, junk)):
+        for host, context in (((junk,) * len(interpreter.HOST), g), (interpreter.HOST, junk)):
             with pytest.raises((TypeError, AttributeError, ValueError, RuntimeError, KeyError)):
                 _C.opset_lower(host, context, name, (junk,) * len(parameters))

@@ -8,8 +8,8 @@ import torch
 
 import lowerkit
 from lowerkit import _C
-from lowerkit.onnx import lowering, rule_tables
-from lowerkit.onnx.rule_tables import Procedure, Rule, Term
+from lowerkit.onnx._opset13 import interpreter, rule_tables
+from lowerkit.onnx._opset13.rule_tables import Procedure, Rule, Term
 from opset13 import examples, layers, oracle
 
 TABLES = rule_tables.read()
@@ -86,7 +86,7 @@ def test_the_rules_call_each_helper_and_no_other():
     heads = {
         term.operands[0] for each in EVERYTHING for term in each.terms() if term.kind == "CALL"
     }
-    assert {head.text for head in heads if head.kind == "TEXT"} == lowering.HELPERS.keys()
+    assert {head.text for head in heads if head.kind == "TEXT"} == interpreter.HELPERS.keys()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -94,9 +94,9 @@ def test_each_rule_is_reached_by_a_real_export(monkeypatch):
     fired = []
 
     def lower(operator, g, *arguments):
-        return _C.opset_lower(lowering.HOST, g, operator, arguments, fired)
+        return _C.opset_lower(interpreter.HOST, g, operator, arguments, fired)
 
-    monkeypatch.setattr(lowering, "lower", lower)
+    monkeypatch.setattr(interpreter, "lower", lower)
     with lowerkit.patched("opset13"), layers.engine():
         for case in examples.KEPT + examples.MENDED:
             oracle.export(case)

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import lowerkit
-from lowerkit import files
+from lowerkit._weights import files
 
 weight = np.random.default_rng(0).standard_normal((1200, 900), dtype=np.float32)
 narrow = lowerkit.to_numpy(weight, (1, 0), dtype=ml_dtypes.bfloat16)

@@ -109,8 +109,8 @@ def test_version():
 
 
 def test_status_names_the_package_that_is_missing():
-    code = "import sys, lowerkit.cli; sys.modules.update(torch=None, onnxruntime=None)"
-    lines = python("-c", f"{code}; lowerkit.cli.main(['status'])").stdout.splitlines()
+    code = "import sys, lowerkit._cli; sys.modules.update(torch=None, onnxruntime=None)"
+    lines = python("-c", f"{code}; lowerkit._cli.main(['status'])").stdout.splitlines()
     (helper,) = (line for line in lines if line.startswith("onnx_helper"))
     assert "cannot import onnxruntime" in helper
 

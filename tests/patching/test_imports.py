@@ -34,7 +34,7 @@ def test_a_missing_host_names_its_extra(module, host, extra):
 
 
 def test_the_edit_command_names_its_extra():
-    code = WITHOUT.format("onnx") + "from lowerkit.cli import main; sys.exit(main())"
+    code = WITHOUT.format("onnx") + "from lowerkit._cli import main; sys.exit(main())"
     result = python("-c", code, "edit", "in.onnx", "out.onnx")
     assert result.returncode == 1
     assert re.fullmatch(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import lowerkit
-from lowerkit import patching
+from lowerkit._patching import switches
 from support import output_of
 from support.hosts import TARGETS, needs
 
@@ -137,7 +137,7 @@ def test_a_changed_seam_declines_with_one_warning(monkeypatch):
     host = sys.modules[EXPORTER]
     stock = host._export
     monkeypatch.setattr(host, "_export", lambda net, *rest, **named: stock(net, *rest, **named))
-    monkeypatch.setattr(patching, "_warned", set())
+    monkeypatch.setattr(switches, "_warned", set())
     with pytest.warns(RuntimeWarning, match="leaves this to stock.*was expected") as caught:
         lowerkit.patch("onnx")
     assert len(caught) == 1

@@ -10,7 +10,9 @@ import pytest
 import torch
 
 import lowerkit
-from lowerkit import cli, hooks, patching, releases
+from lowerkit import _cli
+from lowerkit import _hooks as hooks
+from lowerkit._patching import releases, switches
 from support import hosts, python, served_by
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +30,7 @@ RUNS = [(hosts.PINS, set(hooks.TARGETS))] + [
 
 @pytest.fixture(autouse=True)
 def no_earlier_warnings(monkeypatch):
-    monkeypatch.setattr(patching, "_warned", set())
+    monkeypatch.setattr(switches, "_warned", set())
 
 
 def export(path):
@@ -60,7 +62,7 @@ def test_an_untested_release_is_served_and_named(version, untested, monkeypatch,
     with warnings.catch_warnings(action="error", category=RuntimeWarning), served_by("opset13"):
         export(tmp_path / "ours.onnx")
         state, reason, *_ = status = lowerkit.status()["opset13"]
-        summary = cli.summary()
+        summary = _cli.summary()
     assert (len(status), state, status.untested) == (5, "active", untested)
     assert reason == (untested and f"untested with {untested}")
     assert re.search(rf"accelerated [^;]*opset13 \(\S+ calls?{reason and ', '}{reason}\)", summary)

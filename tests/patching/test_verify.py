@@ -111,12 +111,12 @@ def test_the_default_exporter_and_its_saves(tmp_path):
         program.save("b.onnx", external_data=True)
         torch.onnx.export(Net(lambda m, x: map(lambda r: r.sin(), x)), (x,), "c.onnx")
 
-        import lowerkit.stream
-        write = lowerkit.stream.write
+        import lowerkit._weights.stream
+        write = lowerkit._weights.stream.write
         def damage(target, parts, progress):
             write(target, parts, progress)
             os.pwrite(target, b"?", 100)
-        lowerkit.stream.write = damage
+        lowerkit._weights.stream.write = damage
         program.save("d.onnx", external_data=True)
         program.save("no folder/e.onnx")
     """

@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
-from lowerkit import stream
-from lowerkit.files import write_files
+from lowerkit._weights import stream
+from lowerkit._weights.files import write_files
 from support import file_size_limit, listing, output_of
 
 
@@ -96,7 +96,8 @@ def test_a_child_forked_during_a_write_leaves_the_file_to_its_parent(tmp_path, t
         import contextlib, itertools, os, pathlib, signal, sys
         import numpy as np
         import lowerkit
-        from lowerkit import files, stream
+        from lowerkit._weights import files
+        from lowerkit._weights import stream
 
         path, parent = pathlib.Path(sys.argv[1]), os.getpid()
         lowerkit.set_num_threads(int(sys.argv[2]))
@@ -152,7 +153,7 @@ def test_errors_name_the_path(tmp_path):
 def test_permissions_mean_what_they_mean_to_open():
     code = """
         import os, pathlib, tempfile, shutil
-        from lowerkit.files import write_files
+        from lowerkit._weights.files import write_files
         if os.getuid() == 0:
             os.setuid(65534)
         with tempfile.TemporaryDirectory() as folder:

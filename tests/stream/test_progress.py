@@ -8,8 +8,8 @@ import time
 import pytest
 
 import lowerkit
-from lowerkit import progress, stream
-from lowerkit.files import write_files
+from lowerkit._weights import progress, stream
+from lowerkit._weights.files import write_files
 
 
 def write_slowly(path):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import lowerkit
-from lowerkit import stream
+from lowerkit._weights import stream
 
 BUFFER = 4 << 20
 RNG = np.random.default_rng(3)

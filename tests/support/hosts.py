@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from lowerkit import hooks
+from lowerkit import _hooks as hooks
 
 PINS = dict(
     pin

@@ -1,5 +1,6 @@
 """ExecuTorch's Arm backend: constants on their way into a TOSA flatbuffer."""
 
-from lowerkit import extras
+from lowerkit import _extras, _moved
 
-extras.require("arm", "torch", "executorch", "tosa_serializer")
+__path__.append(_moved.PATH_ENTRY)
+_extras.require("arm", "torch", "executorch", "tosa_serializer")

@@ -15,9 +15,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind
 from torch.fx import GraphModule, Node
 
-from lowerkit import stream
-from lowerkit.arm import encoding, serializer, signature
-from lowerkit.tensor import permuted_view, to_numpy
+from lowerkit._weights import stream
+from lowerkit._weights.tensor import permuted_view, to_numpy
+from lowerkit.arm import _encoding, _signature, serializer
 
 # executorch 1.2 permutes shapes and data here. Later releases have done so in their passes.
 _APPLIES_DIM_ORDER = hasattr(_stock, "_tensor_to_numpy_with_dim_order")
@@ -116,8 +116,8 @@ def _stored_value(
     """The shape, TOSA type and bytes of a placeholder's tensor."""
     role = _CONSTANT_KINDS[kind]
     [argument] = _arguments(node, role, [node], tosa_spec)
-    spec = signature.input_spec(edge_program, node.name)
-    tensor = signature.value_of(edge_program, spec) if spec and spec.kind == kind else None
+    spec = _signature.input_spec(edge_program, node.name)
+    tensor = _signature.value_of(edge_program, spec) if spec and spec.kind == kind else None
     if not isinstance(tensor, torch.Tensor | np.ndarray):
         # Stock checks a lifted constant by assertion.
         error_type = AssertionError if kind == InputKind.CONSTANT_TENSOR else TypeError
@@ -129,7 +129,7 @@ def _stored_value(
     except ValueError as error:  # it is unreadable, or its rank does not suit the dim_order
         raise type(error)(f"constant {argument.name!r}: {error}") from None
     type_name = ts.DTypeNames[argument.dtype]
-    shape, data = encoding.encode(argument.name, values, type_name, _stored_shape(argument))
+    shape, data = _encoding.encode(argument.name, values, type_name, _stored_shape(argument))
     version = _version(tensor)
 
     def fetch() -> Iterator[stream.Segment]:
@@ -163,7 +163,7 @@ def _add_transfer(tosa_graph: Any, op: Any, source: str, destination: str) -> No
 
 
 def is_mutable_buffer(node: Node, edge_program: ExportedProgram) -> bool:
-    spec = signature.input_spec(edge_program, node.name)
+    spec = _signature.input_spec(edge_program, node.name)
     if spec is None or spec.kind != InputKind.BUFFER:
         return False
     return spec.target in edge_program.graph_signature.buffers_to_mutate.values()
@@ -209,7 +209,7 @@ def process_placeholder(
     if containing_graph_module and _is_submodule_input(node, containing_graph_module):
         process_inputs(node, tosa_graph, tosa_spec)
         return
-    spec = signature.input_spec(edge_program, node.name)
+    spec = _signature.input_spec(edge_program, node.name)
     kind = None if spec is None or isinstance(spec.arg, ConstantArgument) else spec.kind
     if kind == InputKind.USER_INPUT:
         process_inputs(node, tosa_graph, tosa_spec)
@@ -227,7 +227,7 @@ def process_output(
     node: Node, tosa_graph: Any, tosa_spec: Any, edge_program: ExportedProgram | None = None
 ) -> None:
     tensors, results = tosa_graph.currRegion.currBasicBlock.tensors, node.args[0]
-    buffers = signature.written_buffers(edge_program) if _HAS_VARIABLES and edge_program else {}
+    buffers = _signature.written_buffers(edge_program) if _HAS_VARIABLES and edge_program else {}
     arguments = _arguments(node, "output", results, tosa_spec)
     for result, argument in zip(results, arguments, strict=True):
         if result.name in buffers:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tosa_serializer
 
-from lowerkit import _C, stream
+from lowerkit import _C
+from lowerkit._weights import stream
 
 _Stock: Any = tosa_serializer.TosaSerializer
 

@@ -1,5 +1,6 @@
 """Our versions of torch's control-flow operators."""
 
-from lowerkit import extras
+from lowerkit import _extras, _moved
 
-extras.require("map", "torch")
+__path__.append(_moved.PATH_ENTRY)
+_extras.require("map", "torch")

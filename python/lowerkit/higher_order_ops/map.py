@@ -15,9 +15,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from lowerkit import _C
-from lowerkit.higher_order_ops import eager, no_rows
-from lowerkit.higher_order_ops.eager import HOST
-from lowerkit.higher_order_ops.stacking import may_have_tangents
+from lowerkit.higher_order_ops._eager import loop, no_rows
+from lowerkit.higher_order_ops._eager.loop import HOST
+from lowerkit.higher_order_ops._eager.stacking import may_have_tangents
 
 # `import ... as` would find the function that hides this module in its package.
 _stock = importlib.import_module("torch._higher_order_ops.map")
@@ -25,8 +25,8 @@ _stock = importlib.import_module("torch._higher_order_ops.map")
 _unpatched_map = FunctionType(_stock.map.__code__, _stock.map.__globals__)
 
 map_impl = _stock.map_impl
-_unstack_pytree = eager.unstack
-_stack_pytree = eager.stack
+_unstack_pytree = loop.unstack
+_stack_pytree = loop.stack
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _function_modes = torch._C._len_torch_function_stack
@@ -57,7 +57,7 @@ def _loop(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], spread: bool) -
     def body(row: Any) -> Any:
         return f(*row, *args) if spread else f(row, *args)
 
-    count = eager.count_rows(xs)
+    count = loop.count_rows(xs)
     if _is_jit_tracing():
         warnings.warn(
             f"map is unrolled by the TorchScript tracer, so the row count is fixed at {count}. "
@@ -66,7 +66,7 @@ def _loop(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], spread: bool) -
             stacklevel=3,
         )
         if count:
-            return eager.stack([body(row) for row in eager.unstack(xs)])
+            return loop.stack([body(row) for row in loop.unstack(xs)])
     return (
         _C.map_rows(HOST, f, xs, args, spread, count) if count else no_rows.empty_results(body, xs)
     )
@@ -81,17 +81,17 @@ def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
     On real tensors this is a loop, and nothing is compiled. In a traced graph it is one `map_impl`.
     """
     if is_dynamo_compiling():
-        from lowerkit.higher_order_ops import tracing
+        from lowerkit.higher_order_ops._traced import choice
 
-        return tracing.record(f, xs, args)
+        return choice.record(f, xs, args)
     if not (_dispatch_modes() or _function_modes() or _is_jit_tracing()):
         result = _C.map_rows(HOST, f, xs, args, False, 0)
         if result is not NotImplemented:
             return result
     if is_symbolic(xs):
-        from lowerkit.higher_order_ops import tracing
+        from lowerkit.higher_order_ops._traced import choice
 
-        return tracing.compile_and_record(f, xs, args)
+        return choice.compile_and_record(f, xs, args)
     return _loop(f, xs, args, False)
 
 

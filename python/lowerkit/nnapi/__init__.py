@@ -1,11 +1,12 @@
 """Converts TorchScript to NNAPI models, and checks and evaluates them without a device."""
 
-from lowerkit import extras
+from lowerkit import _extras, _moved
 
-extras.require("nnapi", "torch")
+__path__.append(_moved.PATH_ENTRY)
+_extras.require("nnapi", "torch")
 
-from lowerkit.nnapi.errors import ConversionError, InvalidModelError, Problem
-from lowerkit.nnapi.host import api_level, check, run
+from lowerkit.nnapi._errors import ConversionError, InvalidModelError, Problem
+from lowerkit.nnapi._simulator.device import api_level, check, run
 from lowerkit.nnapi.serializer import serialize_model
 
 __all__ = [

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lowerkit import _C
-from lowerkit.nnapi.codes import (
+from lowerkit.nnapi._codes import (
     FLOAT,
     INT,
     QUANT8,
@@ -19,9 +19,8 @@ from lowerkit.nnapi.codes import (
     OperandValueSourceType,
     TorchScalarTypes,
 )
-from lowerkit.nnapi.errors import ConversionError, Problem
-from lowerkit.nnapi.extensions import overrides_in
-from lowerkit.nnapi.operands import (
+from lowerkit.nnapi._convert.extensions import overrides_in
+from lowerkit.nnapi._convert.operands import (
     ConvPoolArgs2d,
     DimOrder,
     Operand,
@@ -34,8 +33,9 @@ from lowerkit.nnapi.operands import (
     reverse_map_dim,
     tensor_size,
 )
-from lowerkit.nnapi.records import Records
-from lowerkit.nnapi.sources import source_of
+from lowerkit.nnapi._convert.records import Records
+from lowerkit.nnapi._convert.sources import source_of
+from lowerkit.nnapi._errors import ConversionError, Problem
 from lowerkit.settings import get_num_threads
 
 __all__ = [

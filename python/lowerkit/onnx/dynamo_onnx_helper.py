@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-from lowerkit import extras
+from lowerkit import _extras
 
-extras.require("onnx-edit", "onnx")
+_extras.require("onnx-edit", "onnx")
 
 from onnx import ModelProto, TensorProto
 
-from lowerkit.collector import collector_paused
-from lowerkit.onnx.edits import (
+from lowerkit._collector import collector_paused
+from lowerkit.onnx._editor.edits import (
     constants,
     initializers,
     inlining,
@@ -22,9 +22,9 @@ from lowerkit.onnx.edits import (
     renaming,
     transposes,
 )
-from lowerkit.onnx.edits.calls import NoMatchError
-from lowerkit.onnx.model_view import ModelView, forget_caches
-from lowerkit.onnx.storage import loading, saving, weights
+from lowerkit.onnx._editor.edits.calls import NoMatchError
+from lowerkit.onnx._editor.model_view import ModelView, forget_caches
+from lowerkit.onnx._editor.storage import loading, saving, weights
 
 __all__ = ["DynamoOnnxHelper"]
 

@@ -12,7 +12,7 @@ import torch
 from torch.onnx._internal.exporter import _core, _registration
 from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
 
-from lowerkit.onnx.body_versions import convert_bodies_of
+from lowerkit.onnx._dynamo.body_versions import convert_bodies_of
 
 _INT64 = ir.TensorType(ir.DataType.INT64)
 _BOOL = ir.TensorType(ir.DataType.BOOL)

@@ -1,0 +1,59 @@
+"""The `onnx_helper` target: onnxruntime's DynamoOnnxHelper.
+
+The class stays and its methods change, which also reaches subclasses and earlier imports of it.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lowerkit._hooks.seams import Patch, SeamError, require_mentions
+from lowerkit.onnx._editor.model_view import ModelView
+from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
+
+_ADDED = ("load", "save", "load_weights")
+# It only calls remove_function, where it is counted.
+_LEFT = ("remove_lm_head_layer",)
+
+
+def _parameters(function: Callable[..., Any]) -> list[tuple[str, object]]:
+    return [(p.name, p.default) for p in inspect.signature(function).parameters.values()]
+
+
+def _counted(patch: Patch, name: str) -> object:
+    ours = getattr(DynamoOnnxHelper, name)
+
+    @functools.wraps(ours)
+    def serve(*args: Any, **kwargs: Any) -> Any:
+        result = ours(*args, **kwargs)
+        patch.tally.count_call()
+        return result
+
+    is_static = isinstance(vars(DynamoOnnxHelper)[name], staticmethod)
+    return staticmethod(serve) if is_static else serve
+
+
+def install(host: ModuleType, patch: Patch) -> None:
+    stock, onnx_model = host.DynamoOnnxHelper, host.OnnxModel
+    require_mentions(stock.__init__, ["OnnxModel", "model"])
+    public = [name for name in vars(DynamoOnnxHelper) if not name.startswith("_")]
+    for name in [n for n in public if n in vars(stock) and n not in _LEFT]:
+        if name in _ADDED:
+            raise SeamError(f"DynamoOnnxHelper has a {name} of its own")
+        if _parameters(getattr(stock, name)) != _parameters(getattr(DynamoOnnxHelper, name)):
+            raise SeamError(f"DynamoOnnxHelper.{name} takes other parameters than expected")
+        patch.replace(stock, name, _counted(patch, name))
+    for name in _ADDED:
+        patch.change(
+            functools.partial(setattr, stock, name, vars(DynamoOnnxHelper)[name]),
+            functools.partial(delattr, stock, name),
+        )
+
+    def initialize(original: Callable[..., None], helper: Any, *args: Any, **kwargs: Any) -> None:
+        original(helper, *args, **kwargs)
+        helper.model = ModelView(helper.model.model)
+        helper.model.become(onnx_model)
+
+    patch.wrap(stock, "__init__", initialize)

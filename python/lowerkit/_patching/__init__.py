@@ -1,0 +1,1 @@
+"""Decides which hooks are in place, and reports on them."""

@@ -1,0 +1,1 @@
+"""Checks the exports that a script makes."""

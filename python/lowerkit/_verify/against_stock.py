@@ -1,0 +1,160 @@
+"""Has stock repeat an export, and reports whether the bytes agree.
+
+Stock runs first, in a forked child. So it meets the same model, random state and caches as lowerkit
+does, and whatever it does to them is gone with the child.
+"""
+
+import collections
+import contextlib
+import contextvars
+import os
+import random
+import signal
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NoReturn, TypeVar
+
+from lowerkit._hooks.seams import export_lock, setting
+from lowerkit._patching import switches
+from lowerkit._wording import as_line, counted, say
+
+Result = TypeVar("Result")
+Verdict = Literal["same", "different", "unverified"]
+
+_BLOCK = 1 << 20
+_PHRASES: dict[Verdict, str] = {
+    "same": "the bytes agree with stock's",
+    "different": "the bytes DIFFER from stock's",
+    "unverified": "not verified",
+}
+
+_verdicts: collections.Counter[Verdict] = collections.Counter()
+_is_inside = contextvars.ContextVar("is_inside", default=False)
+
+
+def summary() -> str:
+    same, different, unverified = (_verdicts[verdict] for verdict in _PHRASES)
+    line = f"verified {counted(same + different, 'export')}: {same} same as stock"
+    line += f", {different} different" if different else ""
+    return as_line(line + (f"; {unverified} not verified" if unverified else ""))
+
+
+def _be_stock(export: Callable[[Path], object], folder: Path, failure: Path) -> NoReturn:
+    code = 1
+    try:
+        silence = os.open(os.devnull, os.O_WRONLY)
+        for descriptor in (1, 2):
+            os.dup2(silence, descriptor)
+        sys.stdout = sys.stderr = open(silence, "w", errors="ignore")  # noqa: SIM115
+        # OpenMP's threads are not in the child, and it would wait for them for ever.
+        sys.modules["torch"].set_num_threads(1)
+        switches.unpatch()
+        export(folder)
+        code = 0
+    except BaseException as error:
+        while error.__cause__ is not None:
+            error = error.__cause__
+        first_line = next(iter(str(error).strip().splitlines()), "")[:200]
+        failure.write_text(f"{type(error).__name__}: {first_line}", errors="replace")
+    finally:
+        os._exit(code)
+
+
+def _run_stock(export: Callable[[Path], object], folder: Path) -> str | None:
+    """Returns why stock gave no result, if it gave none."""
+    if sys.platform == "win32":
+        return "this system has no fork"
+    failure, draws = folder.with_name("failure"), random.getstate()
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            child = os.fork()
+    except OSError as error:
+        return f"cannot start a process for stock: {error.strerror}"
+    if child == 0:
+        random.setstate(draws)  # Python seeds it afresh in a child
+        _be_stock(export, folder, failure)
+    try:
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    except ChildProcessError:  # the program has the system reap its children
+        code = 0
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+        raise
+    if failure.exists():
+        return f"stock fails with {failure.read_text()}"
+    if code < 0:
+        return f"stock was ended by signal {-code}"
+    return f"stock exits with status {code}" if code else None
+
+
+def _first_difference(stock: Path, ours: Path) -> int | None:
+    with stock.open("rb") as first, ours.open("rb") as second:
+        offset = 0
+        while (left := first.read(_BLOCK)) == (right := second.read(_BLOCK)):
+            if not left:
+                return None
+            offset += len(left)
+    pairs = enumerate(zip(left, right, strict=False))
+    return offset + next((at for at, (a, b) in pairs if a != b), min(len(left), len(right)))
+
+
+def _compare(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
+    files = sorted(stock_folder.iterdir())
+    differences, missing = [], 0
+    for stock in files:
+        ours = our_folder / stock.name
+        if not ours.exists():
+            missing += 1
+        elif not ours.is_file():
+            return "unverified", "the destination cannot be read back"
+        elif (offset := _first_difference(stock, ours)) is not None:
+            sizes = f"{ours.stat().st_size:,} bytes, and stock's has {stock.stat().st_size:,}"
+            differences.append(f"{stock.name!r} from byte {offset:,}; it has {sizes}")
+    if missing:
+        differences.append(f"stock writes {counted(missing, 'more file')}")
+    if differences:
+        return "different", "; ".join(differences)
+    if not files:
+        return "unverified", "stock wrote nothing"
+    return "same", counted(sum(file.stat().st_size for file in files), "byte")
+
+
+def is_inside() -> bool:
+    """An export that is a step of another is compared as part of that one."""
+    return _is_inside.get()
+
+
+def verify(
+    label: str,
+    stock: Callable[[Path], object],
+    ours: Callable[[Path], Result],
+    gather: Callable[[Result, Path], Path],
+) -> Result:
+    """Returns what `ours` does. Each callable gets an empty folder, which `stock` must fill.
+
+    `gather` has the same one as `ours`, and returns the folder that holds our files.
+    """
+    with (
+        export_lock(),  # or the child would inherit half of another thread's export
+        tempfile.TemporaryDirectory(prefix="lowerkit-") as scratch,
+        setting(_is_inside, True),
+    ):
+        stock_folder, our_folder = Path(scratch, "stock"), Path(scratch, "ours")
+        stock_folder.mkdir()
+        our_folder.mkdir()
+        failure = _run_stock(stock, stock_folder)
+        result = ours(our_folder)
+        verdict: Verdict = "unverified"
+        try:
+            if not (detail := failure):
+                verdict, detail = _compare(stock_folder, gather(result, our_folder))
+        except Exception as error:  # the export itself has succeeded
+            detail = f"{type(error).__name__}: {error}"
+    _verdicts[verdict] += 1
+    say(as_line(f"{label}: {_PHRASES[verdict]} ({detail})"))
+    return result

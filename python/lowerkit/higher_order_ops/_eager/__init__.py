@@ -1,0 +1,1 @@
+"""`map` on tensors that have values: a loop in C."""

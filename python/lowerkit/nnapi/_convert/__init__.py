@@ -1,0 +1,1 @@
+"""Reads a TorchScript graph for the NNAPI lowering in C."""

@@ -1,0 +1,1 @@
+"""Quicker steps for the default exporter."""

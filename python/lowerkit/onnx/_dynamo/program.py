@@ -1,0 +1,239 @@
+"""Saves the default exporter's programs. Stock lays out a model of stubs, and we fill them."""
+
+import contextlib
+import io
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from lowerkit._weights import files, stream
+from lowerkit.onnx._dynamo.ir_payloads import payload_of
+from lowerkit.onnx._file import skeleton
+
+# Below its threshold, which is no larger than this, stock copies a TensorProto with its typed
+# fields.
+_SMALL_PROTO_BYTES = 1024
+
+# The attributes that hold graphs or tensors, and whether they hold a list.
+_HOLDERS = {
+    ir.AttributeType.GRAPH: False,
+    ir.AttributeType.GRAPHS: True,
+    ir.AttributeType.TENSOR: False,
+    ir.AttributeType.TENSORS: True,
+}
+
+# Held while a model has stubs in it, and while its real tensors are looked at.
+_stubs_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # a child must get neither the stubs nor a lock that is held
+    os.register_at_fork(
+        before=_stubs_lock.acquire,
+        after_in_parent=_stubs_lock.release,
+        after_in_child=_stubs_lock.release,
+    )
+
+
+class _Stub(ir.Tensor):  # type: ignore[misc]
+    """Has a weight's type and shape. Asked for its bytes, it notes where they belong.
+
+    To any other thread that reads the model meanwhile, it is the weight.
+    """
+
+    def __init__(self, value: Any, stubs: skeleton.Stubs) -> None:
+        self.value, self.tensor = value, value.const_value
+        self.payload = payload_of(value.name, self.tensor)
+        self.offset: int | None = None
+        self._stubs, self._thread = stubs, threading.get_ident()
+        super().__init__(
+            self,  # any array-like object will do
+            self.tensor.dtype,
+            shape=self.tensor.shape,
+            name=value.name,
+            doc_string=getattr(self.tensor, "doc_string", None),
+            metadata_props=getattr(self.tensor, "metadata_props", None),
+        )
+        self._raw = self.tensor
+
+    def numpy(self) -> Any:
+        return self.tensor.numpy()
+
+    def tobytes(self) -> bytes:
+        if threading.get_ident() != self._thread:
+            return bytes(self.tensor.tobytes())
+        return self._stubs.add(self.payload)
+
+    def tofile(self, file: BinaryIO) -> None:
+        if threading.get_ident() != self._thread:
+            file.write(self.tensor.tobytes())
+            return
+        self.offset = file.tell()
+        file.seek(self.offset + self.payload.size)
+
+
+class Contents:
+    """What a model holds, from one walk over its nodes."""
+
+    def __init__(self, model: Any, *, with_main_weights: bool = True) -> None:
+        self.has_external_attribute = False
+        graphs = [model.graph]
+        for graph in graphs:
+            for node in graph:
+                for attribute in node.attributes.values():
+                    if attribute.type in _HOLDERS and attribute.value is not None:
+                        held = attribute.value if _HOLDERS[attribute.type] else [attribute.value]
+                        graphs += (item for item in held if type(item) is ir.Graph)
+                        self.has_external_attribute |= ir.ExternalTensor in map(type, held)
+        self.weights = [
+            value
+            for graph in graphs
+            for value in graph.initializers.values()
+            if value.const_value is not None and value.const_value.dtype != ir.DataType.STRING
+        ]
+        self.saved = [v for v in self.weights if with_main_weights or v.graph is not model.graph]
+
+
+@contextlib.contextmanager
+def _stubbed(
+    values: Sequence[Any], stubs: skeleton.Stubs, is_left: Callable[[Any], bool]
+) -> Iterator[list[_Stub]]:
+    with _stubs_lock:
+        stand_ins = [_Stub(value, stubs) for value in values if not is_left(value.const_value)]
+        try:
+            for stub in stand_ins:
+                stub.value.const_value = stub
+            yield stand_ins
+        finally:
+            for stub in stand_ins:
+                stub.value.const_value = stub.tensor
+
+
+def holds_stubs(model: Any) -> bool:
+    with _stubs_lock:  # another thread's stubs come and go
+        return any(isinstance(value.const_value, _Stub) for value in Contents(model).weights)
+
+
+def why_stock_must_save(contents: Contents, destination: object) -> str | None:
+    if not hasattr(ir.Tensor, "tofile"):  # it would put our stubs into a data file
+        return "onnx-ir is older than 0.1.11"
+    is_path = isinstance(destination, str | os.PathLike)
+    if not is_path and not hasattr(destination, "write"):
+        return "the destination is neither a path nor a writable object"
+    name: Any = destination if is_path else getattr(destination, "name", None)
+    if isinstance(name, str | os.PathLike):
+        extension = os.path.splitext(os.fsdecode(name))[1]
+        form = onnx.serialization.registry.get_format_from_file_extension(extension)
+        if form not in (None, "protobuf"):
+            return f"{extension} is a text format"
+    return "a node's attribute has external data" if contents.has_external_attribute else None
+
+
+def _read_from(contents: Contents, paths: Sequence[str]) -> dict[Any, Any]:
+    with _stubs_lock:
+        tensors = {value: value.const_value for value in contents.weights}
+    return {
+        value: tensor
+        for value, tensor in tensors.items()
+        if isinstance(tensor, ir.ExternalTensor)
+        and any(files.is_same_file(tensor.path, path) for path in paths)
+    }
+
+
+@contextlib.contextmanager
+def _overwriting(
+    contents: Contents, paths: Sequence[str], offsets: dict[Any, int]
+) -> Iterator[None]:
+    """Keeps the weights that are read from `paths` readable. `offsets` are in the first path."""
+    folder, location = os.path.split(paths[0])
+    overwritten, successors = _read_from(contents, paths), {}
+    for value, old in overwritten.items():
+        if value in offsets:
+            successors[value] = ir.ExternalTensor(
+                location,
+                offsets[value],
+                old.nbytes,
+                old.dtype,
+                shape=old.shape,
+                name=old.name,
+                doc_string=old.doc_string,
+                metadata_props=old.metadata_props,
+                base_dir=os.path.realpath(folder),
+            )
+        else:
+            [successors[value]] = ir.external_data.convert_tensors_from_external([old])
+    yield
+    with _stubs_lock:
+        for value, tensor in successors.items():
+            overwritten[value].invalidate()
+            value.const_value = tensor
+
+
+def _stays_as_it_is(tensor: Any, destination: str | stream.Writable) -> bool:
+    """In a single file, stock keeps references to data files, whether or not they still lead
+    anywhere."""
+    if not isinstance(tensor, ir.ExternalTensor):
+        return isinstance(tensor, ir.serde.TensorProtoTensor)
+    if not isinstance(destination, str):
+        return True
+    if not os.path.exists(tensor.path):  # a graph can be edited without its weights
+        return True
+    if files.is_same_file(destination, tensor.path):
+        return False
+    from_destination = os.path.join(os.path.dirname(destination), tensor.location)
+    if not tensor.base_dir:  # as from a proto: the working folder may only hold a namesake
+        return os.path.exists(from_destination)
+    return files.is_same_file(from_destination, tensor.path)
+
+
+def save_embedded(
+    contents: Contents, save: Callable[[Any], object], destination: str | stream.Writable
+) -> None:
+    """`save` is stock's way to write the model to a file-like object."""
+    stubs, outline = skeleton.Stubs(), io.BytesIO()
+    with _stubbed(contents.saved, stubs, lambda t: _stays_as_it_is(t, destination)):
+        save(outline)
+    parts = stubs.embed(outline.getvalue())
+    if isinstance(destination, str):
+        with _overwriting(contents, [destination], {}):
+            skeleton.write_embedded(destination, parts)
+    else:
+        skeleton.write_embedded(destination, parts)
+
+
+def _data_around(stand_ins: Sequence[_Stub], path: str) -> list[stream.Part]:
+    """The stubs' payloads, and between them the padding and the tensors that stock wrote."""
+    placed = {stub.offset: stub.payload for stub in stand_ins if stub.offset is not None}
+    parts: list[stream.Part] = []
+    with open(path, "rb") as file:
+        end = 0
+        for offset in sorted(placed):
+            file.seek(end)
+            parts += file.read(offset - end).ljust(offset - end, b"\0"), placed[offset]
+            end = offset + placed[offset].size
+        file.seek(end)
+        return [*parts, file.read()]
+
+
+def _is_small_proto(tensor: Any) -> bool:
+    return isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.nbytes <= _SMALL_PROTO_BYTES
+
+
+def save_with_data_file(
+    contents: Contents, save: Callable[[str], object], destination: str
+) -> None:
+    """`save` is stock's way to write the model to a path, with NAME.data beside it."""
+    location, stubs = skeleton.data_file_name(destination), skeleton.Stubs()
+    data_path = skeleton.data_file_path(destination)
+    with tempfile.TemporaryDirectory(prefix="lowerkit-") as folder:
+        outline = os.path.join(folder, location.removesuffix(".data") or "model")
+        with _stubbed(contents.saved, stubs, _is_small_proto) as stand_ins:
+            save(outline)
+        with open(outline, "rb") as file:
+            parts = stubs.embed(file.read())
+        data = _data_around(stand_ins, f"{outline}.data")
+    offsets = {stub.value: stub.offset for stub in stand_ins if stub.offset is not None}
+    with _overwriting(contents, [data_path, destination], offsets):
+        files.write_files({data_path: data, destination: parts})

@@ -1,0 +1,1 @@
+"""Edits an ONNX model while its weights stay on disk."""

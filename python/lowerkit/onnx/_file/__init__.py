@@ -1,0 +1,1 @@
+"""The ONNX file format, which both exporters and the editor write."""

@@ -1,0 +1,1 @@
+"""Quicker steps for the TorchScript exporter, which `dynamo=False` selects."""
