@@ -6,20 +6,20 @@ from typing import Any
 
 import torch
 
-from lowerkit.higher_order_ops.map import _unpatched_map
+from lowerkit.higher_order_ops._operator import unpatched_map
 
 Recorder = Callable[[Callable[..., Any], Any, tuple[Any, ...]], Any]
 
 
 def _record_as_stock(f: Callable[..., Any], xs: Any, args: tuple[Any, ...]) -> Any:
-    return _unpatched_map(f, xs, *args)
+    return unpatched_map(f, xs, *args)
 
 
 def _choose() -> tuple[Recorder, Recorder]:
     try:
         from lowerkit.higher_order_ops._traced import graph_repair, recording
 
-        graph_repair.check_seams()
+        graph_repair.check_dynamo()
     except (ImportError, AttributeError, TypeError) as error:
         warnings.warn(
             f"lowerkit leaves the tracing of map to stock on torch {torch.__version__}: {error}. "

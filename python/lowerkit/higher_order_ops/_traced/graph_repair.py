@@ -25,10 +25,11 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from lowerkit.errors import MapError
 from lowerkit.higher_order_ops._eager.stacking import may_have_tangents
+from lowerkit.higher_order_ops._operator import RandomBodyWarning, map_impl, stock
 from lowerkit.higher_order_ops._traced import integer_outputs, literals, random_draws
-from lowerkit.higher_order_ops.map import RandomBodyWarning, _stock, map_impl
 
-_SEAMS = (
+# The private parts of Dynamo that this module uses.
+_DYNAMO_PARTS = (
     (ComptimeContext, ["_i_will_not_complain_if_bc_breaks_InstructionTranslator"]),
     (MapHigherOrderVariable, ["supports_aliasing"]),
     (DualLevelContextManager, ["_guards_singleton"]),
@@ -164,7 +165,7 @@ def _let_inductor_read_the_row_index(shapes: Any) -> None:
 
 
 def _is_target_on() -> bool:
-    return map_impl.py_kernels[DispatchKey.CompositeExplicitAutograd] is not _stock.map_dense
+    return map_impl.py_kernels[DispatchKey.CompositeExplicitAutograd] is not stock.map_dense
 
 
 class _RepairedMap(MapHigherOrderVariable):  # type: ignore[misc]
@@ -220,9 +221,9 @@ def _unknown_dynamo(cause: str) -> MapError:
     return MapError(f"map: lowerkit cannot trace it on torch {torch.__version__}: {cause}")
 
 
-def check_seams() -> None:
+def check_dynamo() -> None:
     """Raises AttributeError or TypeError unless Dynamo has what this module reaches into."""
-    for owner, names in _SEAMS:
+    for owner, names in _DYNAMO_PARTS:
         for name in names:
             getattr(owner, name)
     inspect.signature(MapHigherOrderVariable._call_function).bind("self", "tx", "args", "kwargs")

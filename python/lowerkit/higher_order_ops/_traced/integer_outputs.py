@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from lowerkit.higher_order_ops.map import map_impl
+from lowerkit.higher_order_ops._operator import map_impl
 
 
 def is_integral(x: Any) -> bool:

@@ -20,7 +20,8 @@ from lowerkit.higher_order_ops._eager.interception import (
     tensors_in,
     written,
 )
-from lowerkit.higher_order_ops.map import is_symbolic, map_dense, map_impl
+from lowerkit.higher_order_ops._eager.kernel import is_symbolic, map_dense
+from lowerkit.higher_order_ops._operator import map_impl
 
 _DROPOUT = torch.ops.aten.native_dropout.default
 # An operator that can draw does not if one of these arguments is zero or false.

@@ -15,8 +15,8 @@ from torch.utils import _pytree as pytree
 
 from lowerkit.errors import MapError
 from lowerkit.higher_order_ops._eager import layout
+from lowerkit.higher_order_ops._operator import map_impl
 from lowerkit.higher_order_ops._traced import graph_repair, integer_outputs
-from lowerkit.higher_order_ops.map import map_impl
 
 # None for a leaf, and otherwise (type, context, children).
 Outline = Any
