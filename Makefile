@@ -6,7 +6,7 @@ MINGW := x86_64-w64-mingw32-gcc
 
 C_SOURCES := $(shell find csrc -name '*.c')
 C_HEADERS := $(shell find csrc -name '*.h')
-C_CORE := $(filter-out csrc/bindings/%,$(C_SOURCES))
+C_CORE := $(filter-out csrc/bindings/% csrc/python/%,$(C_SOURCES))
 C_TESTS := $(wildcard tests/c/*.c)
 TEST_HEADERS := $(wildcard tests/c/*.h tests/fuzz/*.h)
 C_FILES := $(shell find csrc tests -name '*.[ch]')
@@ -101,7 +101,8 @@ test-neon: build/core-tests-aarch64
 portability: build/windows/core.dll .venv/has-lint
 	@$(CC) $(C_FLAGS) -U_DEFAULT_SOURCE -U__linux__ -D_POSIX_C_SOURCE=200809L -fsyntax-only \
 		$(filter-out csrc/opset/% csrc/tensor/kernels/%,$(C_CORE))
-	@! grep -r '#include <' csrc/bindings | grep -vE '<(Python|numpy/.*|std.*|string|errno|math)\.h>'
+	@! grep -r '#include <' csrc/bindings csrc/python | \
+		grep -vE '<(Python|numpy/.*|std.*|string|errno|math)\.h>'
 	$(PY) -m mypy --platform win32 --cache-dir .mypy_cache/win32
 
 lint: .venv/has-lint $(C_SOURCES:%.c=build/lint/%.o)
@@ -140,7 +141,8 @@ build/sanitized/%.o: %.c $(C_HEADERS) $(TEST_HEADERS)
 	@mkdir -p $(@D)
 	@$(CC) $(C_FLAGS) $(SANITIZE) $(EXTRA) -fPIC -c $< -o $@
 
-build/sanitized/csrc/bindings/%.o: EXTRA = $(PYTHON_FLAGS) -finstrument-functions
+build/sanitized/csrc/bindings/%.o build/sanitized/csrc/python/%.o: \
+	EXTRA = $(PYTHON_FLAGS) -finstrument-functions
 build/sanitized/tests/hardening/%.o: EXTRA = $(PYTHON_INCLUDES)
 $(call objects,sanitized,$(filter-out $(C_CORE),$(C_SOURCES)) tests/hardening/faults.c): | .venv/has-demo
 

@@ -1,4 +1,4 @@
-"""Reads the pytree layouts that csrc/bindings/map_tree.c makes, to say what is wrong and where."""
+"""Reads the pytree layouts that csrc/python/map/tree.c makes, to say what is wrong and where."""
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping

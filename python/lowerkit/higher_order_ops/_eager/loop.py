@@ -22,7 +22,7 @@ _unbind = operator.methodcaller("unbind")
 
 
 class Host(NamedTuple):
-    """C reads these by position (csrc/bindings/map_host.h). The strings name attributes."""
+    """C reads these by position (csrc/python/map/host.h). The strings name attributes."""
 
     shape: str
     requires_grad: str

@@ -1,4 +1,4 @@
-"""The part of stacking that C leaves to torch (csrc/bindings/map_outlets.c and map_results.c)."""
+"""The part of stacking that C leaves to torch (csrc/python/map)."""
 
 from collections.abc import Iterable
 from operator import attrgetter

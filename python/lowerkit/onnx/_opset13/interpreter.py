@@ -18,7 +18,7 @@ Sizes = list[int | None]
 
 
 class Host(NamedTuple):
-    """In the order of lk_host_item in csrc/bindings/opset.h."""
+    """In the order of lk_host_item in csrc/python/opset/lowering.h."""
 
     core: Any
     settings: Any

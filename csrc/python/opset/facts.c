@@ -1,5 +1,5 @@
 /* The facts that rules are guarded by and compute with. opset/rule.h says what each one means. */
-#include "bindings/opset.h"
+#include "python/opset/lowering.h"
 
 #define FACT(name) static PyObject *name(const lk_lowering *lowering, PyObject *const *operands)
 /* For those that need nothing from torch. */

@@ -1,8 +1,8 @@
 /* What the loop knows of torch: the fields of the Host in higher_order_ops/eager.py. */
-#ifndef LK_BINDINGS_MAP_HOST_H
-#define LK_BINDINGS_MAP_HOST_H
+#ifndef LK_PYTHON_MAP_HOST_H
+#define LK_PYTHON_MAP_HOST_H
 
-#include "bindings/map_tree.h"
+#include "python/map/tree.h"
 
 enum {
     /* The names of attributes. */

@@ -1,6 +1,6 @@
-#include "bindings/map_outlets.h"
+#include "python/map/early_copies.h"
 
-#include "bindings/map_private.h"
+#include "python/map/ownership.h"
 
 /* Checking a result costs a tenth of a small body, so nothing moves while all results together are
  * as few and as small as this. */

@@ -1,5 +1,5 @@
 /* The interpreter of the rules in opset/. */
-#include "bindings/opset.h"
+#include "python/opset/lowering.h"
 
 #include <stdarg.h>
 #include <string.h>

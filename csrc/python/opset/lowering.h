@@ -1,6 +1,6 @@
 /* What the files of the opset area share. All that can fail return null with an exception set. */
-#ifndef LK_BINDINGS_OPSET_H
-#define LK_BINDINGS_OPSET_H
+#ifndef LK_PYTHON_OPSET_LOWERING_H
+#define LK_PYTHON_OPSET_LOWERING_H
 
 #include "bindings/bindings.h"
 

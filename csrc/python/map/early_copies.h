@@ -1,9 +1,9 @@
 /* Moves results that need no gradient from their columns into the output, while the loop runs.
  * A row that has moved is None in its column. */
-#ifndef LK_BINDINGS_MAP_OUTLETS_H
-#define LK_BINDINGS_MAP_OUTLETS_H
+#ifndef LK_PYTHON_MAP_EARLY_COPIES_H
+#define LK_PYTHON_MAP_EARLY_COPIES_H
 
-#include "bindings/map_host.h"
+#include "python/map/host.h"
 
 typedef struct lk_outlets lk_outlets;
 

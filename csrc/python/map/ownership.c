@@ -1,4 +1,4 @@
-#include "bindings/map_private.h"
+#include "python/map/ownership.h"
 
 #include <stdlib.h>
 

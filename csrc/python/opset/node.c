@@ -1,6 +1,6 @@
 /* Makes a node through torch's Python objects, as stock's g.op does. It counts a node's outputs
  * and never iterates over them, since the end of such an iterator is a C++ exception. */
-#include "bindings/opset.h"
+#include "python/opset/lowering.h"
 
 #include <string.h>
 

@@ -1,9 +1,9 @@
 /* Finds the results that the body can never write to again. Only these may be copied early: a loop
  * would stack the others with their last values, and with any gradient that they gain. */
-#ifndef LK_BINDINGS_MAP_PRIVATE_H
-#define LK_BINDINGS_MAP_PRIVATE_H
+#ifndef LK_PYTHON_MAP_OWNERSHIP_H
+#define LK_PYTHON_MAP_OWNERSHIP_H
 
-#include "bindings/map_host.h"
+#include "python/map/host.h"
 
 /* A leaf of one row. It owns both objects. */
 typedef struct {

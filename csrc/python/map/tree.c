@@ -1,4 +1,4 @@
-#include "bindings/map_tree.h"
+#include "python/map/tree.h"
 
 /* A tree that contains itself ends here, whatever Python's recursion limit is. */
 #define DEEPEST 200

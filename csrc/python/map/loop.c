@@ -1,5 +1,5 @@
 /* The eager loop of map. */
-#include "bindings/map_results.h"
+#include "python/map/results.h"
 
 /* More rows than this are sliced piece by piece, by the host. */
 #define MOST_UNBOUND 1024

@@ -3,8 +3,8 @@
  * A layout is a tuple (kind, type, context, children, flatten, unflatten), which
  * higher_order_ops/layout.py also reads. `registry(value)` gives the last two as a pair, or None
  * for a leaf. Plain tuples, lists and dicts never reach it. */
-#ifndef LK_BINDINGS_MAP_TREE_H
-#define LK_BINDINGS_MAP_TREE_H
+#ifndef LK_PYTHON_MAP_TREE_H
+#define LK_PYTHON_MAP_TREE_H
 
 #include "bindings/bindings.h"
 

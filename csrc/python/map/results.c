@@ -1,4 +1,4 @@
-#include "bindings/map_results.h"
+#include "python/map/results.h"
 
 static PyObject *from_host(const lk_map_results *results, int field) {
     return results->host->fields[field];

@@ -1,8 +1,8 @@
 /* Gathers the rows' results and stacks them. */
-#ifndef LK_BINDINGS_MAP_RESULTS_H
-#define LK_BINDINGS_MAP_RESULTS_H
+#ifndef LK_PYTHON_MAP_RESULTS_H
+#define LK_PYTHON_MAP_RESULTS_H
 
-#include "bindings/map_outlets.h"
+#include "python/map/early_copies.h"
 
 /* Start with only `host` set. */
 typedef struct {

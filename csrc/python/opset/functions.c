@@ -1,5 +1,5 @@
 /* The opset area's functions: nodes, lowering, the registry's look-up, and a view of the tables. */
-#include "bindings/opset.h"
+#include "python/opset/lowering.h"
 
 static bool check_host(PyObject *host) {
     if (PyTuple_Size(host) != LK_HOST_COUNT) {
