@@ -1,9 +1,8 @@
-/* What the files of lowerkit._C share. Include it first: it brings in Python.h. */
+/* What the bindings share. Include it first: it brings in Python.h. */
 #ifndef LK_BINDINGS_BINDINGS_H
 #define LK_BINDINGS_BINDINGS_H
 
-#define PY_SSIZE_T_CLEAN
-#include <Python.h>
+#include "python/objects.h"
 
 #define NPY_NO_DEPRECATED_API NPY_1_23_API_VERSION
 #define NPY_TARGET_VERSION NPY_1_23_API_VERSION
@@ -25,9 +24,7 @@ int lk_add_dlpack_area(PyObject *module);
 int lk_add_stream_area(PyObject *module);
 int lk_add_onnx_area(PyObject *module);
 int lk_add_tosa_area(PyObject *module);
-int lk_add_opset_area(PyObject *module);
 int lk_add_nnapi_area(PyObject *module);
-int lk_add_map_area(PyObject *module);
 
 /* Sets the exception for a failed status, unless a callback already has. Returns null. */
 PyObject *lk_raise(const lk_status *status);

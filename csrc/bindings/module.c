@@ -1,6 +1,8 @@
 #define LK_IMPORTS_NUMPY
 #include "bindings/bindings.h"
 
+#include "python/areas.h"
+
 #include <errno.h>
 #include <stdlib.h>
 

@@ -1,4 +1,5 @@
-/* Lowering rules as data. python/opset/interpreter.c runs them, and notation.h is how they are written.
+/* Lowering rules as data. python/opset/interpreter.c runs them, and notation.h is how they are
+ * written.
  *
  * A term evaluates to a graph value, an integer, a text, a list, or nothing, which also stands for
  * "not known at export". Operands are evaluated from left to right. That order matters: the names

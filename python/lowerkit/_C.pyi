@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -65,8 +65,11 @@ def onnx_scan(descriptor: int, size: int, marker: bytes, smallest: int, /) -> by
     A stub's raw_data is the marker, then its field's number, offset and size as uint64s.
     """
 
+def opset_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of the two functions below, from the parts in csrc/python/opset/lowering.h."""
+
 def opset_add_node(
-    host: tuple[Any, ...],
+    host: object,
     g: object,
     name: str,
     inputs: tuple[Any, ...],
@@ -74,10 +77,10 @@ def opset_add_node(
     attributes: dict[str, Any],
     /,
 ) -> Any:
-    """Stock's g.op. `host` is lowerkit.onnx._opset13.interpreter.HOST."""
+    """Stock's g.op."""
 
 def opset_lower(
-    host: tuple[Any, ...],
+    host: object,
     g: object,
     operator: str,
     arguments: tuple[Any, ...],
@@ -117,8 +120,11 @@ def nnapi_lower(
     shape, strides, type, scale, zero point).
     """
 
+def map_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of the three functions below, from the parts in csrc/python/map/host.h."""
+
 def map_rows(
-    host: tuple[Any, ...],
+    host: object,
     f: Callable[..., Any],
     xs: Any,
     args: tuple[Any, ...],
@@ -131,6 +137,6 @@ def map_rows(
     With a count of 0, NotImplemented unless xs holds plain tensors of one leading size above 0.
     """
 
-def map_stack(host: tuple[Any, ...], trees: tuple[Any, ...], /) -> Any: ...
-def map_flatten(host: tuple[Any, ...], tree: Any, /) -> tuple[list[Any], tuple[Any, ...]]:
+def map_stack(host: object, trees: tuple[Any, ...], /) -> Any: ...
+def map_flatten(host: object, tree: Any, /) -> tuple[list[Any], tuple[Any, ...]]:
     """The leaves and the layout."""

@@ -206,7 +206,7 @@ def test_a_lowering(operator):
         _C.opset_lower(interpreter.HOST, g, operator, LOWERINGS[operator](g, x), [])
         return str(graph)
 
-    assert_withstands([OBJECT], lower, watched=[interpreter.HOST, *interpreter.HOST])
+    assert_withstands([OBJECT], lower, watched=[*interpreter.HOST_PARTS.values()])
 
 
 @pytest.mark.parametrize("rows", [3, 20])
@@ -232,3 +232,8 @@ def test_stacking_and_flattening():
     trees = [{"a": torch.ones(2), "b": (1000, None)}] * 2
     assert_withstands([OBJECT], lambda: maps._stack_pytree(trees), repr, tensors(trees)[:1])
     assert_withstands([OBJECT], lambda: _C.map_flatten(maps.HOST, trees), repr, [*trees])
+
+
+def test_making_a_host():
+    parts = interpreter.HOST_PARTS
+    assert_withstands([OBJECT], lambda: _C.opset_host(parts), type, [*parts.values()])

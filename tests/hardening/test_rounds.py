@@ -22,7 +22,15 @@ from support.hosts import TARGETS
 ROUNDS = int(os.environ.get("LOWERKIT_TEST_ROUNDS", "60"))
 # What malloc's own caches hold counts as in use, and varies.
 MALLOC_CACHES = 4096
-SHARED = [None, True, False, NotImplemented, ..., (), *interpreter.HOST, *loop.HOST]
+SHARED = [
+    None,
+    True,
+    False,
+    NotImplemented,
+    ...,
+    (),
+]
+SHARED += [*interpreter.HOST_PARTS.values(), *loop.HOST_PARTS.values()]
 # From Python 3.12 some objects are immortal, and their counts mean nothing.
 SHARED = [each for each in SHARED if sys.getrefcount(each) < 1 << 31]
 

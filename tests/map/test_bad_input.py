@@ -12,7 +12,7 @@ import torch
 
 import lowerkit
 from lowerkit import _C
-from lowerkit.higher_order_ops._eager.loop import HOST
+from lowerkit.higher_order_ops._eager.loop import HOST_PARTS
 from lowerkit.higher_order_ops.map import _stack_pytree, _unstack_pytree
 from lowerkit.higher_order_ops.map import map as map_
 from support.maps import MANY, Pair
@@ -156,18 +156,33 @@ def test_ctrl_c_stops_a_body_that_runs_no_python():
 
 
 MISUSES = [
-    ((), 0, "must be a Host"),
-    (HOST._replace(tensor_type=3), 0, "must be a Host"),
-    (HOST, 2 * MANY, "fewer rows than its shape says"),
-    (HOST._replace(pieces_of=len), 0, "not iterable"),
-    (HOST._replace(pieces_of=lambda leaf: [[leaf]]), 0, "must be a tuple"),
-    (HOST._replace(shield=object), 0, "__enter__"),
-    (HOST._replace(pour=lambda column, *_: column.clear()), 0, "index out of range"),
-    (HOST._replace(node_functions=str), 0, "must return a pair"),
+    ({"tensor_type": 3}, 0, "tensor_type must be a class"),
+    ({}, 2 * MANY, "fewer rows than its shape says"),
+    ({"pieces_of": len}, 0, "not iterable"),
+    ({"pieces_of": lambda leaf: [[leaf]]}, 0, "must be a tuple"),
+    ({"shield": object}, 0, "__enter__"),
+    ({"copy_rows": lambda column, *_: column.clear()}, 0, "index out of range"),
+    ({"node_functions": str}, 0, "must return a pair"),
 ]
 
 
-@pytest.mark.parametrize(("host", "count", "message"), MISUSES)
-def test_direct_calls_of_the_loop(host, count, message):
+@pytest.mark.parametrize(("parts", "count", "message"), MISUSES)
+def test_direct_calls_of_the_loop(parts, count, message):
     with pytest.raises((TypeError, ValueError, IndexError, AttributeError), match=message):
-        _C.map_rows(host, lambda row: Pair(row + 1, 1), torch.ones(MANY), (), False, count)
+        _C.map_rows(
+            _C.map_host(HOST_PARTS | parts),
+            lambda row: Pair(row + 1, 1),
+            torch.ones(MANY),
+            (),
+            False,
+            count,
+        )
+
+
+def test_a_host_needs_all_of_its_parts_and_suits_only_its_own_functions():
+    with pytest.raises(KeyError, match="tensor_type"):
+        _C.map_host({})
+    with pytest.raises(TypeError, match="must come from map_host"):
+        _C.map_flatten((), [])
+    with pytest.raises(TypeError, match="must come from opset_host"):
+        _C.opset_lower(_C.map_host(HOST_PARTS), None, "aten::softmax", ())

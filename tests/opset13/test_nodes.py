@@ -102,7 +102,7 @@ def test_bad_direct_calls_raise():
         interpreter.lower("aten::softmax", g, x)
     with pytest.raises(torch.onnx.errors.OnnxExporterError, match="torch's dtype number 99"):
         interpreter.lower("aten::softmax", g, x, 0, 99)
-    with pytest.raises(TypeError, match="a host has 14 items"):
+    with pytest.raises(TypeError, match="must come from opset_host"):
         _C.opset_lower((), g, "aten::softmax", (x, 0, None))
     with pytest.raises(TypeError, match="name must be a str"):
         _C.opset_add_node(interpreter.HOST, g, 3, (), 1, {})
@@ -115,7 +115,11 @@ def test_bad_direct_calls_raise():
 )
 def test_junk_for_a_host_or_an_argument_raises(junk):
     g, _ = new_context()
+    parts = interpreter.HOST_PARTS
+    junk_host = _C.opset_host(
+        {n: type(junk) if isinstance(parts[n], type) else junk for n in parts}
+    )
     for name, parameters, _ in _C.opset_tables()[0]:
-        for host, context in (((junk,) * len(interpreter.HOST), g), (interpreter.HOST, junk)):
+        for host, context in ((junk_host, g), (interpreter.HOST, junk)):
             with pytest.raises((TypeError, AttributeError, ValueError, RuntimeError, KeyError)):
                 _C.opset_lower(host, context, name, (junk,) * len(parameters))

@@ -18,9 +18,9 @@ typedef struct {
     PyObject *whole;  /* None until a row has moved */
     PyObject *places; /* the indices of the rows that are about to move */
     Py_ssize_t moved;
-} outlet;
+} destination;
 
-struct lk_outlets {
+struct lk_early_copies {
     const lk_map_host *host;
     PyObject *shield;
     Py_ssize_t count;
@@ -30,7 +30,7 @@ struct lk_outlets {
     Py_ssize_t misses;
     Py_ssize_t width;
     lk_holder *holders;
-    outlet each[];
+    destination each[];
 };
 
 static PyObject *leaf_at(PyObject *columns, Py_ssize_t column, Py_ssize_t row) {
@@ -39,8 +39,7 @@ static PyObject *leaf_at(PyObject *columns, Py_ssize_t column, Py_ssize_t row) {
 
 /* Null for a leaf that is no plain tensor. */
 static PyObject *storage_of(const lk_map_host *host, PyObject *leaf) {
-    return leaf && Py_IS_TYPE(leaf, host->types.tensor) ? lk_ask(host, LK_HOST_STORAGE, leaf)
-                                                        : NULL;
+    return leaf && lk_is_exactly(leaf, host->tensor_type) ? lk_ask(host->storage, leaf) : NULL;
 }
 
 /* The bytes that the first row keeps alive, which for a view is all of its storage. */
@@ -50,7 +49,7 @@ static Py_ssize_t weigh_row(const lk_map_host *host, PyObject *columns) {
          index++) {
         PyObject *leaf = leaf_at(columns, index, 0);
         PyObject *storage = storage_of(host, leaf);
-        const Py_ssize_t size = lk_ask_number(host, LK_HOST_STORAGE_BYTES, storage);
+        const Py_ssize_t size = lk_ask_number(host->storage_bytes, storage);
         bytes += size < 0 ? 0 : Py_MIN(size, DEVICE_BLOCK_BYTES);
         Py_XDECREF(storage);
         Py_XDECREF(leaf);
@@ -63,30 +62,32 @@ static Py_ssize_t rows_within(Py_ssize_t bytes, Py_ssize_t row_bytes, Py_ssize_t
     return Py_MAX(rows, 1);
 }
 
-/* Opens an outlet for each column that may move. The bytes that a block may take, or 0. */
-static Py_ssize_t open_each(lk_outlets *all, PyObject *columns) {
+/* Opens a destination for each column that may move. The bytes that a block may take, or 0. */
+static Py_ssize_t open_each(lk_early_copies *all, PyObject *columns) {
     Py_ssize_t budget = 0;
     for (Py_ssize_t index = 0; !PyErr_Occurred() && index < all->width; index++) {
         PyObject *first = leaf_at(columns, index, 0);
-        if (first && Py_IS_TYPE(first, all->host->types.tensor) &&
-            lk_answers(all->host, LK_HOST_REQUIRES_GRAD, first, Py_False)) {
-            const bool is_cpu = lk_answers(all->host, LK_HOST_IS_CPU, first, Py_True);
+        if (first && lk_is_exactly(first, all->host->tensor_type) &&
+            lk_answers(all->host->requires_grad, first, Py_False)) {
+            const bool is_cpu = lk_answers(all->host->is_cpu, first, Py_True);
             budget = Py_MAX(budget, is_cpu ? BLOCK_BYTES : DEVICE_BLOCK_BYTES);
-            all->each[index] =
-                (outlet){PyTuple_GetItem(columns, index), Py_NewRef(Py_None), PyList_New(0), 0};
+            all->each[index] = (destination){PyTuple_GetItem(columns, index), Py_NewRef(Py_None),
+                                             PyList_New(0), 0};
         }
         Py_XDECREF(first);
     }
     return PyErr_Occurred() ? 0 : budget;
 }
 
-lk_outlets *lk_outlets_open(const lk_map_host *host, PyObject *columns, Py_ssize_t count) {
+lk_early_copies *lk_early_copies_open(const lk_map_host *host, PyObject *columns,
+                                      Py_ssize_t count) {
     const Py_ssize_t row_bytes = weigh_row(host, columns);
     if (PyErr_Occurred() || count <= rows_within(KEPT_BYTES, row_bytes, KEPT_ROWS)) {
         return NULL;
     }
     const Py_ssize_t width = PyTuple_Size(columns);
-    lk_outlets *all = PyMem_Calloc(1, sizeof(lk_outlets) + ((size_t)width * sizeof(outlet)));
+    lk_early_copies *all =
+        PyMem_Calloc(1, sizeof(lk_early_copies) + ((size_t)width * sizeof(destination)));
     if (!all) {
         PyErr_NoMemory();
         return NULL;
@@ -95,7 +96,7 @@ lk_outlets *lk_outlets_open(const lk_map_host *host, PyObject *columns, Py_ssize
     all->count = count;
     all->width = width;
     const Py_ssize_t budget = open_each(all, columns);
-    all->shield = budget ? PyObject_CallNoArgs(host->fields[LK_HOST_SHIELD]) : NULL;
+    all->shield = budget ? PyObject_CallNoArgs(host->shield) : NULL;
     if (all->shield && all->shield != Py_None) {
         all->block = rows_within(budget, row_bytes, BLOCK_ROWS);
         /* The short block comes first, so that the last is whole. */
@@ -106,11 +107,11 @@ lk_outlets *lk_outlets_open(const lk_map_host *host, PyObject *columns, Py_ssize
         }
         PyErr_NoMemory();
     }
-    lk_outlets_close(all);
+    lk_early_copies_close(all);
     return NULL;
 }
 
-static bool add_place(const outlet *to, Py_ssize_t row) {
+static bool add_place(const destination *to, Py_ssize_t row) {
     PyObject *place = PyLong_FromSsize_t(row);
     const bool ok = place && PyList_Append(to->places, place) == 0;
     Py_XDECREF(place);
@@ -118,13 +119,13 @@ static bool add_place(const outlet *to, Py_ssize_t row) {
 }
 
 /* Has torch move the chosen rows. It leaves them all in their column if one does not fit. */
-static bool pour(const lk_outlets *all, outlet *to) {
+static bool copy_rows(const lk_early_copies *all, destination *to) {
     const Py_ssize_t count = to->places ? PyList_Size(to->places) : 0;
     if (count == 0) {
         return true;
     }
-    PyObject *whole = PyObject_CallFunction(all->host->fields[LK_HOST_POUR], "OOOn", to->column,
-                                            to->places, to->whole, all->count);
+    PyObject *whole = PyObject_CallFunction(all->host->copy_rows, "OOOn", to->column, to->places,
+                                            to->whole, all->count);
     if (whole && whole != Py_None) {
         Py_DECREF(to->whole);
         to->whole = Py_NewRef(whole);
@@ -133,7 +134,7 @@ static bool pour(const lk_outlets *all, outlet *to) {
     return lk_succeeded(whole) && PyList_SetSlice(to->places, 0, PY_SSIZE_T_MAX, NULL) == 0;
 }
 
-static bool choose_private_leaves(lk_outlets *all, Py_ssize_t row) {
+static bool choose_private_leaves(lk_early_copies *all, Py_ssize_t row) {
     Py_ssize_t count = 0;
     for (Py_ssize_t index = 0; index < all->width; index++) {
         PyObject *column = all->each[index].column;
@@ -159,14 +160,14 @@ static bool choose_private_leaves(lk_outlets *all, Py_ssize_t row) {
     return ok;
 }
 
-static bool move_block(lk_outlets *all) {
+static bool move_block(lk_early_copies *all) {
     const Py_ssize_t end = all->next_check;
     bool ok = true;
     do {
         ok = choose_private_leaves(all, all->checked++);
     } while (ok && all->checked < end && all->misses < PATIENCE);
     for (Py_ssize_t index = 0; ok && index < all->width; index++) {
-        ok = pour(all, &all->each[index]);
+        ok = copy_rows(all, &all->each[index]);
     }
     const Py_ssize_t pause = all->misses < PATIENCE ? 0 : Py_MIN(all->misses, BLOCK_ROWS);
     all->misses += pause;
@@ -176,19 +177,19 @@ static bool move_block(lk_outlets *all) {
     return ok;
 }
 
-static bool move_the_rest(lk_outlets *all) {
+static bool move_the_rest(lk_early_copies *all) {
     bool ok = true;
-    for (outlet *to = all->each; ok && to < all->each + all->width; to++) {
+    for (destination *to = all->each; ok && to < all->each + all->width; to++) {
         for (Py_ssize_t row = 0; ok && to->moved && row < all->count; row++) {
             PyObject *leaf = PyList_GetItem(to->column, row);
-            ok = leaf && (!Py_IS_TYPE(leaf, all->host->types.tensor) || add_place(to, row));
+            ok = leaf && (!lk_is_exactly(leaf, all->host->tensor_type) || add_place(to, row));
         }
-        ok = ok && pour(all, to);
+        ok = ok && copy_rows(all, to);
     }
     return ok;
 }
 
-static bool run_shielded(lk_outlets *all, bool (*step)(lk_outlets *)) {
+static bool run_shielded(lk_early_copies *all, bool (*step)(lk_early_copies *)) {
     if (!lk_succeeded(PyObject_CallMethod(all->shield, "__enter__", NULL))) {
         return false;
     }
@@ -203,30 +204,30 @@ static bool run_shielded(lk_outlets *all, bool (*step)(lk_outlets *)) {
     return ok && has_left;
 }
 
-Py_ssize_t lk_outlets_next_check(const lk_outlets *outlets) {
+Py_ssize_t lk_early_copies_next_check(const lk_early_copies *copies) {
     /* No body runs after the last block, so that needs no check. */
-    return outlets->next_check < outlets->count ? outlets->next_check : PY_SSIZE_T_MAX;
+    return copies->next_check < copies->count ? copies->next_check : PY_SSIZE_T_MAX;
 }
 
-bool lk_outlets_move(lk_outlets *outlets) { return run_shielded(outlets, move_block); }
+bool lk_early_copies_move(lk_early_copies *copies) { return run_shielded(copies, move_block); }
 
-bool lk_outlets_drain(lk_outlets *outlets) { return run_shielded(outlets, move_the_rest); }
+bool lk_early_copies_drain(lk_early_copies *copies) { return run_shielded(copies, move_the_rest); }
 
-PyObject *lk_outlets_whole(const lk_outlets *outlets, Py_ssize_t column, bool *is_full) {
-    const outlet *from = &outlets->each[column];
-    *is_full = from->moved == outlets->count;
+PyObject *lk_early_copies_whole(const lk_early_copies *copies, Py_ssize_t column, bool *is_full) {
+    const destination *from = &copies->each[column];
+    *is_full = from->moved == copies->count;
     return from->moved ? from->whole : NULL;
 }
 
-void lk_outlets_close(lk_outlets *outlets) {
-    if (!outlets) {
+void lk_early_copies_close(lk_early_copies *copies) {
+    if (!copies) {
         return;
     }
-    for (outlet *to = outlets->each; to < outlets->each + outlets->width; to++) {
+    for (destination *to = copies->each; to < copies->each + copies->width; to++) {
         Py_XDECREF(to->whole);
         Py_XDECREF(to->places);
     }
-    Py_XDECREF(outlets->shield);
-    PyMem_Free(outlets->holders);
-    PyMem_Free(outlets);
+    Py_XDECREF(copies->shield);
+    PyMem_Free(copies->holders);
+    PyMem_Free(copies);
 }

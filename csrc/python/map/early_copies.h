@@ -5,21 +5,21 @@
 
 #include "python/map/host.h"
 
-typedef struct lk_outlets lk_outlets;
+typedef struct lk_early_copies lk_early_copies;
 
 /* For columns that hold the first of `count` rows. Null if none may move, or with an exception. */
-lk_outlets *lk_outlets_open(const lk_map_host *host, PyObject *columns, Py_ssize_t count);
+lk_early_copies *lk_early_copies_open(const lk_map_host *host, PyObject *columns, Py_ssize_t count);
 
-/* How many rows must have come for the next lk_outlets_move. */
-Py_ssize_t lk_outlets_next_check(const lk_outlets *outlets);
+/* How many rows must have come for the next lk_early_copies_move. */
+Py_ssize_t lk_early_copies_next_check(const lk_early_copies *copies);
 
 /* For a block, and after the last row. False with an exception set. */
-bool lk_outlets_move(lk_outlets *outlets);
-bool lk_outlets_drain(lk_outlets *outlets);
+bool lk_early_copies_move(lk_early_copies *copies);
+bool lk_early_copies_drain(lk_early_copies *copies);
 
 /* A column's output, borrowed, and whether every row is in it. Null if none is. */
-PyObject *lk_outlets_whole(const lk_outlets *outlets, Py_ssize_t column, bool *is_full);
+PyObject *lk_early_copies_whole(const lk_early_copies *copies, Py_ssize_t column, bool *is_full);
 
-void lk_outlets_close(lk_outlets *outlets);
+void lk_early_copies_close(lk_early_copies *copies);
 
 #endif

@@ -1,35 +1,22 @@
 /* The eager loop of map. */
 #include "python/map/results.h"
 
+#include "python/areas.h"
+
 /* More rows than this are sliced piece by piece, by the host. */
 #define MOST_UNBOUND 1024
 /* Up to so many arguments after the row need no tuple. */
 #define FEW_EXTRAS 4
-
-static bool read_host(PyObject *fields, lk_map_host *host) {
-    if (!PyTuple_Check(fields) || PyTuple_Size(fields) != LK_HOST_FIELDS ||
-        !PyType_Check(PyTuple_GetItem(fields, LK_HOST_TENSOR))) {
-        PyErr_SetString(PyExc_TypeError, "the first argument must be a Host");
-        return false;
-    }
-    for (int index = 0; index < LK_HOST_FIELDS; index++) {
-        host->fields[index] = PyTuple_GetItem(fields, index);
-    }
-    host->types.tensor = (PyTypeObject *)host->fields[LK_HOST_TENSOR];
-    host->types.registry = host->fields[LK_HOST_REGISTRY];
-    return true;
-}
 
 /* The leading size that plain tensors share. Anything else gives 0, for Python to look into. */
 static Py_ssize_t count_plain_rows(const lk_map_host *host, PyObject *leaves) {
     Py_ssize_t count = 0;
     for (Py_ssize_t index = 0; index < PyList_Size(leaves); index++) {
         PyObject *leaf = PyList_GetItem(leaves, index);
-        if (!Py_IS_TYPE(leaf, host->types.tensor) &&
-            (PyObject *)Py_TYPE(leaf) != host->fields[LK_HOST_PARAMETER]) {
+        if (!lk_is_exactly(leaf, host->tensor_type) && !lk_is_exactly(leaf, host->parameter_type)) {
             return 0;
         }
-        PyObject *shape = PyObject_GetAttr(leaf, host->fields[LK_HOST_SHAPE]);
+        PyObject *shape = PyObject_GetAttr(leaf, host->shape);
         PyObject *first = shape ? PyTuple_GetItem(shape, 0) : NULL;
         const Py_ssize_t size = first ? PyLong_AsSsize_t(first) : -1;
         Py_XDECREF(shape);
@@ -78,10 +65,9 @@ static PyObject *take_row(void *slicers, Py_ssize_t index) {
 
 static bool start_slicer(const lk_map_host *host, slicer *from, PyObject *leaf, Py_ssize_t count) {
     if (count <= MOST_UNBOUND) {
-        return load_piece(from,
-                          PyObject_CallFunctionObjArgs(host->fields[LK_HOST_UNBIND], leaf, NULL));
+        return load_piece(from, PyObject_CallFunctionObjArgs(host->unbind, leaf, NULL));
     }
-    PyObject *pieces = PyObject_CallFunctionObjArgs(host->fields[LK_HOST_PIECES_OF], leaf, NULL);
+    PyObject *pieces = PyObject_CallFunctionObjArgs(host->pieces_of, leaf, NULL);
     from->pieces = pieces ? PyObject_GetIter(pieces) : NULL;
     Py_XDECREF(pieces);
     return from->pieces != NULL;
@@ -101,7 +87,7 @@ typedef struct {
 static void study_body(const lk_map_host *host, body *called) {
     const Py_ssize_t extras = PyTuple_Size(called->extras);
     called->needs_tuple = called->spreads || extras > FEW_EXTRAS;
-    called->sees_signals = (PyObject *)Py_TYPE(called->function) == host->fields[LK_HOST_FUNCTION];
+    called->sees_signals = lk_is_exactly(called->function, host->function_type);
     for (Py_ssize_t index = 0; !called->needs_tuple && index < extras; index++) {
         called->few[index] = PyTuple_GetItem(called->extras, index);
     }
@@ -139,7 +125,7 @@ static bool run_bare_rows(const body *called, lk_map_results *results, Py_ssize_
         PyObject *row = PyTuple_GetItem(from->piece, from->next++);
         PyObject *result = PyObject_CallFunctionObjArgs(called->function, row, few[0], few[1],
                                                         few[2], few[3], NULL);
-        if (!result || !Py_IS_TYPE(result, results->host->types.tensor)) {
+        if (!result || !lk_is_exactly(result, results->host->tensor_type)) {
             return lk_results_add(results, result);
         }
         const int failed = PyList_Append(results->lone_column, result);
@@ -183,9 +169,47 @@ static PyObject *run_rows(const lk_map_host *host, body *called, PyObject *leave
     return tree;
 }
 
+static const lk_part host_parts[] = {
+    LK_NAME(lk_map_host, shape, "shape"),
+    LK_NAME(lk_map_host, requires_grad, "requires_grad"),
+    LK_NAME(lk_map_host, is_cpu, "is_cpu"),
+    LK_NAME(lk_map_host, base, "_base"),
+    LK_NAME(lk_map_host, address, "_cdata"),
+    LK_PART(lk_map_host, tensor_type, TYPE),
+    LK_PART(lk_map_host, parameter_type, TYPE),
+    LK_PART(lk_map_host, function_type, TYPE),
+    LK_PART(lk_map_host, storage, OBJECT),
+    LK_PART(lk_map_host, storage_bytes, OBJECT),
+    LK_PART(lk_map_host, is_resizable, OBJECT),
+    LK_PART(lk_map_host, tensor_users, OBJECT),
+    LK_PART(lk_map_host, storage_users, OBJECT),
+    LK_PART(lk_map_host, pins, OBJECT),
+    LK_PART(lk_map_host, unbind, OBJECT),
+    LK_PART(lk_map_host, stack, OBJECT),
+    LK_PART(lk_map_host, node_functions, OBJECT),
+    LK_PART(lk_map_host, pieces_of, OBJECT),
+    LK_PART(lk_map_host, stack_column, OBJECT),
+    LK_PART(lk_map_host, shield, OBJECT),
+    LK_PART(lk_map_host, copy_rows, OBJECT),
+    LK_PART(lk_map_host, refuse_row, OBJECT),
+    {0},
+};
+static const lk_host_kind host_kind = {"map_host", sizeof(lk_map_host), host_parts};
+
+static PyObject *make_host(PyObject *module, PyObject *entries) {
+    (void)module;
+    return lk_host_new(&host_kind, entries);
+}
+
+/* A converter for PyArg_ParseTuple. */
+static int read_host(PyObject *capsule, const lk_map_host **host) {
+    *host = lk_host_open(&host_kind, capsule);
+    return *host != NULL;
+}
+
 static PyObject *map_rows(PyObject *module, PyObject *const *args, Py_ssize_t given) {
     (void)module;
-    lk_map_host host;
+    const lk_map_host *host;
     if (given != 6 || !PyTuple_CheckExact(args[3]) || !PyBool_Check(args[4])) {
         PyErr_SetString(PyExc_TypeError, "map_rows takes (host, f, xs, tuple, bool, count)");
         return NULL;
@@ -197,10 +221,10 @@ static PyObject *map_rows(PyObject *module, PyObject *const *args, Py_ssize_t gi
     body called = {.function = args[1], .extras = args[3], .spreads = args[4] == Py_True};
     PyObject *tree = NULL;
     PyObject *leaves = PyList_New(0);
-    called.layout = leaves ? lk_tree_describe(&host.types, args[2], leaves) : NULL;
+    called.layout = leaves ? lk_tree_describe(host, args[2], leaves) : NULL;
     if (called.layout) {
-        count = count > 0 ? count : count_plain_rows(&host, leaves);
-        tree = count ? run_rows(&host, &called, leaves, count) : Py_NewRef(Py_NotImplemented);
+        count = count > 0 ? count : count_plain_rows(host, leaves);
+        tree = count ? run_rows(host, &called, leaves, count) : Py_NewRef(Py_NotImplemented);
     }
     Py_XDECREF(called.layout);
     Py_XDECREF(leaves);
@@ -209,14 +233,12 @@ static PyObject *map_rows(PyObject *module, PyObject *const *args, Py_ssize_t gi
 
 static PyObject *map_stack(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *fields;
     PyObject *trees;
-    lk_map_host host;
-    if (!PyArg_ParseTuple(args, "OO!:map_stack", &fields, &PyTuple_Type, &trees) ||
-        !read_host(fields, &host)) {
+    const lk_map_host *host;
+    if (!PyArg_ParseTuple(args, "O&O!:map_stack", read_host, &host, &PyTuple_Type, &trees)) {
         return NULL;
     }
-    lk_map_results results = {.host = &host};
+    lk_map_results results = {.host = host};
     bool ok;
     do {
         ok = lk_results_add(&results, Py_XNewRef(PyTuple_GetItem(trees, results.rows)));
@@ -228,14 +250,13 @@ static PyObject *map_stack(PyObject *module, PyObject *args) {
 
 static PyObject *map_flatten(PyObject *module, PyObject *args) {
     (void)module;
-    PyObject *fields;
     PyObject *tree;
-    lk_map_host host;
-    if (!PyArg_ParseTuple(args, "OO:map_flatten", &fields, &tree) || !read_host(fields, &host)) {
+    const lk_map_host *host;
+    if (!PyArg_ParseTuple(args, "O&O:map_flatten", read_host, &host, &tree)) {
         return NULL;
     }
     PyObject *leaves = PyList_New(0);
-    PyObject *layout = leaves ? lk_tree_describe(&host.types, tree, leaves) : NULL;
+    PyObject *layout = leaves ? lk_tree_describe(host, tree, leaves) : NULL;
     PyObject *pair = layout ? PyTuple_Pack(2, leaves, layout) : NULL;
     Py_XDECREF(layout);
     Py_XDECREF(leaves);
@@ -244,6 +265,7 @@ static PyObject *map_flatten(PyObject *module, PyObject *args) {
 
 int lk_add_map_area(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"map_host", make_host, METH_O, NULL},
         {"map_rows", (PyCFunction)(void (*)(void))map_rows, METH_FASTCALL, NULL},
         {"map_stack", map_stack, METH_VARARGS, NULL},
         {"map_flatten", map_flatten, METH_VARARGS, NULL},

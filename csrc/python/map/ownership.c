@@ -30,10 +30,9 @@ static bool is_new_tensor(const family *all, const lk_holder *at) {
 
 static void find_base(family *all) {
     for (const lk_holder *at = all->first; at < all->end; at++) {
-        PyObject *base =
-            is_new_tensor(all, at) ? lk_ask(all->host, LK_HOST_BASE, at->tensor) : NULL;
-        if (base && !all->base && Py_IS_TYPE(base, all->host->types.tensor) &&
-            lk_answers(all->host, LK_HOST_STORAGE, base, at->storage)) {
+        PyObject *base = is_new_tensor(all, at) ? lk_ask(all->host->base, at->tensor) : NULL;
+        if (base && !all->base && lk_is_exactly(base, all->host->tensor_type) &&
+            lk_answers(all->host->storage, base, at->storage)) {
             all->base = Py_NewRef(base);
         }
         all->views += base && base == all->base;
@@ -45,11 +44,11 @@ static void find_base(family *all) {
 static bool is_ours(const family *all, PyObject *tensor, Py_ssize_t references) {
     if (tensor == all->base) {
         return Py_REFCNT(tensor) <= references + 1 + all->pin &&
-               lk_ask_number(all->host, LK_HOST_TENSOR_USERS, tensor) == 1 + all->views;
+               lk_ask_number(all->host->tensor_users, tensor) == 1 + all->views;
     }
     /* A pin gives away a user in C++. */
     return Py_REFCNT(tensor) <= references &&
-           (all->pin || lk_ask_number(all->host, LK_HOST_TENSOR_USERS, tensor) == 1);
+           (all->pin || lk_ask_number(all->host->tensor_users, tensor) == 1);
 }
 
 static bool explain_tensors(const family *all, Py_ssize_t users) {
@@ -74,9 +73,9 @@ static bool are_alone(family *all) {
     if (Py_REFCNT(storage) > holders + all->pin) {
         return false;
     }
-    PyObject *address = lk_ask(all->host, LK_HOST_ADDRESS, storage);
+    PyObject *address = lk_ask(all->host->address, storage);
     /* Less the one that is its Python object. */
-    const Py_ssize_t users = lk_ask_number(all->host, LK_HOST_STORAGE_USERS, address) - 1;
+    const Py_ssize_t users = lk_ask_number(all->host->storage_users, address) - 1;
     Py_XDECREF(address);
     if (users < 1 || users > holders + 1) {
         return false;
@@ -85,8 +84,7 @@ static bool are_alone(family *all) {
         find_base(all);
     }
     /* What torch cannot resize may be another library's memory. */
-    return explain_tensors(all, users) &&
-           lk_answers(all->host, LK_HOST_IS_RESIZABLE, storage, Py_True);
+    return explain_tensors(all, users) && lk_answers(all->host->is_resizable, storage, Py_True);
 }
 
 void lk_mark_private(const lk_map_host *host, lk_holder *holders, Py_ssize_t count) {
@@ -95,7 +93,7 @@ void lk_mark_private(const lk_map_host *host, lk_holder *holders, Py_ssize_t cou
     }
     const lk_holder *last = holders + count;
     for (lk_holder *at = holders; at < last;) {
-        family all = {host, at, at, .pin = host->fields[LK_HOST_PINS] == Py_True};
+        family all = {host, at, at, .pin = host->pins == Py_True};
         while (all.end < last && all.end->storage == at->storage) {
             all.end++;
         }

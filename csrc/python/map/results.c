@@ -1,16 +1,12 @@
 #include "python/map/results.h"
 
-static PyObject *from_host(const lk_map_results *results, int field) {
-    return results->host->fields[field];
-}
-
 static bool is_tensor(const lk_map_results *results, PyObject *leaf) {
-    return PyObject_TypeCheck(leaf, results->host->types.tensor);
+    return lk_is_a(leaf, results->host->tensor_type);
 }
 
 static bool start_columns(lk_map_results *results, PyObject *result) {
     PyObject *leaves = PyList_New(0);
-    results->layout = leaves ? lk_tree_describe(&results->host->types, result, leaves) : NULL;
+    results->layout = leaves ? lk_tree_describe(results->host, result, leaves) : NULL;
     const Py_ssize_t width = results->layout ? PyList_Size(leaves) : 0;
     results->columns = results->layout ? PyTuple_New(width) : NULL;
     for (Py_ssize_t index = 0; results->columns && index < width; index++) {
@@ -30,17 +26,16 @@ static bool extend_columns(lk_map_results *results, PyObject *result) {
     if (results->lone_column && is_tensor(results, result)) {
         return PyList_Append(results->lone_column, result) == 0;
     }
-    const int same = lk_tree_deal(&results->host->types, results->layout, result, results->columns);
-    if (same == 0 &&
-        lk_succeeded(PyObject_CallFunction(from_host(results, LK_HOST_REFUSE_ROW), "OOn",
-                                           results->layout, result, results->rows))) {
+    const int same = lk_tree_deal(results->host, results->layout, result, results->columns);
+    if (same == 0 && lk_succeeded(PyObject_CallFunction(results->host->refuse_row, "OOn",
+                                                        results->layout, result, results->rows))) {
         PyErr_Format(PyExc_RuntimeError, "map: row %zd has another structure", results->rows);
     }
     return same == 1;
 }
 
 static bool move_if_due(const lk_map_results *results) {
-    return results->rows != lk_results_next_check(results) || lk_outlets_move(results->outlets);
+    return results->rows != lk_results_next_check(results) || lk_early_copies_move(results->early);
 }
 
 bool lk_results_add(lk_map_results *results, PyObject *result) {
@@ -52,7 +47,7 @@ bool lk_results_add(lk_map_results *results, PyObject *result) {
 
 /* `whole` holds the rows that are None in the column, or is None itself. */
 static PyObject *stack_in_python(const lk_map_results *results, Py_ssize_t index, PyObject *whole) {
-    return PyObject_CallFunction(from_host(results, LK_HOST_STACK_COLUMN), "OOOn",
+    return PyObject_CallFunction(results->host->stack_column, "OOOn",
                                  PyTuple_GetItem(results->columns, index), whole, results->layout,
                                  index);
 }
@@ -67,13 +62,14 @@ bool lk_results_plan(lk_map_results *results, Py_ssize_t count) {
             return false;
         }
     }
-    results->outlets = lk_outlets_open(results->host, results->columns, count);
-    return results->outlets ? move_if_due(results) : !PyErr_Occurred();
+    results->early = lk_early_copies_open(results->host, results->columns, count);
+    return results->early ? move_if_due(results) : !PyErr_Occurred();
 }
 
 static PyObject *stack_column(const lk_map_results *results, Py_ssize_t index) {
     bool is_full = false;
-    PyObject *whole = results->outlets ? lk_outlets_whole(results->outlets, index, &is_full) : NULL;
+    PyObject *whole =
+        results->early ? lk_early_copies_whole(results->early, index, &is_full) : NULL;
     if (whole) {
         return is_full ? Py_NewRef(whole) : stack_in_python(results, index, whole);
     }
@@ -83,7 +79,7 @@ static PyObject *stack_column(const lk_map_results *results, Py_ssize_t index) {
         return Py_XNewRef(first);
     }
     if (is_tensor(results, first)) {
-        whole = PyObject_CallFunctionObjArgs(from_host(results, LK_HOST_STACK), column, NULL);
+        whole = PyObject_CallFunctionObjArgs(results->host->stack, column, NULL);
         if (whole || !PyErr_ExceptionMatches(PyExc_RuntimeError)) {
             return whole;
         }
@@ -93,7 +89,7 @@ static PyObject *stack_column(const lk_map_results *results, Py_ssize_t index) {
 }
 
 PyObject *lk_results_stack(lk_map_results *results) {
-    if (results->outlets && !lk_outlets_drain(results->outlets)) {
+    if (results->early && !lk_early_copies_drain(results->early)) {
         return NULL;
     }
     const Py_ssize_t width = PyTuple_Size(results->columns);
@@ -110,7 +106,7 @@ PyObject *lk_results_stack(lk_map_results *results) {
 }
 
 void lk_results_release(lk_map_results *results) {
-    lk_outlets_close(results->outlets);
+    lk_early_copies_close(results->early);
     Py_XDECREF(results->layout);
     Py_XDECREF(results->columns);
 }

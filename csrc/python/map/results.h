@@ -3,20 +3,21 @@
 #define LK_PYTHON_MAP_RESULTS_H
 
 #include "python/map/early_copies.h"
+#include "python/map/tree.h"
 
 /* Start with only `host` set. */
 typedef struct {
     const lk_map_host *host;
     Py_ssize_t rows;
     PyObject *layout;
-    PyObject *columns;     /* a tuple with a list of rows for each leaf */
-    PyObject *lone_column; /* of those, if each result is a bare tensor */
-    lk_outlets *outlets;   /* without them, every row is kept */
+    PyObject *columns;      /* a tuple with a list of rows for each leaf */
+    PyObject *lone_column;  /* of those, if each result is a bare tensor */
+    lk_early_copies *early; /* without them, every row is kept */
 } lk_map_results;
 
 /* lk_results_add must be given the row that brings their number to this. */
 static inline Py_ssize_t lk_results_next_check(const lk_map_results *results) {
-    return results->outlets ? lk_outlets_next_check(results->outlets) : PY_SSIZE_T_MAX;
+    return results->early ? lk_early_copies_next_check(results->early) : PY_SSIZE_T_MAX;
 }
 
 /* These give false or null with an exception set. */

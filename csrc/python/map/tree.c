@@ -12,8 +12,8 @@ static node_kind kind_of(PyObject *layout) {
 
 bool lk_tree_is_tensor(PyObject *layout) { return kind_of(layout) == TENSOR; }
 
-static node_kind leaf_kind(const lk_tree_types *types, PyObject *leaf) {
-    if (PyObject_TypeCheck(leaf, types->tensor)) {
+static node_kind leaf_kind(const lk_map_host *host, PyObject *leaf) {
+    if (lk_is_a(leaf, host->tensor_type)) {
         return TENSOR;
     }
     if (leaf == Py_None) {
@@ -58,7 +58,7 @@ typedef struct {
     PyObject *unflatten;
 } opened_node;
 
-static bool open_node(const lk_tree_types *types, PyObject *node, opened_node *opened) {
+static bool open_node(const lk_map_host *host, PyObject *node, opened_node *opened) {
     if (PyTuple_CheckExact(node) || PyList_CheckExact(node)) {
         opened->kind = PyTuple_CheckExact(node) ? TUPLE : LIST;
         opened->items = PySequence_Tuple(node);
@@ -70,11 +70,11 @@ static bool open_node(const lk_tree_types *types, PyObject *node, opened_node *o
         opened->items = opened->context ? into_tuple(PyDict_Values(node)) : NULL;
         return opened->items != NULL;
     }
-    opened->kind = leaf_kind(types, node);
+    opened->kind = leaf_kind(host, node);
     if (opened->kind != FOREIGN) {
         return true;
     }
-    PyObject *functions = PyObject_CallFunctionObjArgs(types->registry, node, NULL);
+    PyObject *functions = PyObject_CallFunctionObjArgs(host->node_functions, node, NULL);
     const bool is_leaf = functions == Py_None;
     if (functions && !is_leaf && unpack_pair(functions, &opened->flatten, &opened->unflatten)) {
         opened->items = open_registered(opened->flatten, node, &opened->context);
@@ -87,7 +87,7 @@ static bool open_node(const lk_tree_types *types, PyObject *node, opened_node *o
 
 static PyObject *or_none(PyObject *object) { return object ? object : Py_None; }
 
-static PyObject *describe(const lk_tree_types *types, PyObject *tree, PyObject *leaves, int depth) {
+static PyObject *describe(const lk_map_host *host, PyObject *tree, PyObject *leaves, int depth) {
     if (depth > DEEPEST) {
         return PyErr_Format(PyExc_RecursionError,
                             "map: a pytree contains itself, or is more than %d levels deep",
@@ -97,13 +97,13 @@ static PyObject *describe(const lk_tree_types *types, PyObject *tree, PyObject *
     PyObject *layout = NULL;
     PyObject *children = NULL;
     PyObject *kind = NULL;
-    if (!open_node(types, tree, &node) || (!node.items && PyList_Append(leaves, tree) < 0)) {
+    if (!open_node(host, tree, &node) || (!node.items && PyList_Append(leaves, tree) < 0)) {
         goto done;
     }
     const Py_ssize_t count = node.items ? PyTuple_Size(node.items) : 0;
     children = PyTuple_New(count);
     for (Py_ssize_t index = 0; children && index < count; index++) {
-        PyObject *child = describe(types, PyTuple_GetItem(node.items, index), leaves, depth + 1);
+        PyObject *child = describe(host, PyTuple_GetItem(node.items, index), leaves, depth + 1);
         if (!child || PyTuple_SetItem(children, index, child) < 0) {
             goto done;
         }
@@ -123,8 +123,8 @@ done:
     return layout;
 }
 
-PyObject *lk_tree_describe(const lk_tree_types *types, PyObject *tree, PyObject *leaves) {
-    return describe(types, tree, leaves, 0);
+PyObject *lk_tree_describe(const lk_map_host *host, PyObject *tree, PyObject *leaves) {
+    return describe(host, tree, leaves, 0);
 }
 
 typedef struct {
@@ -194,7 +194,7 @@ PyObject *lk_tree_build(PyObject *layout, PyObject *leaves) {
 }
 
 typedef struct {
-    const lk_tree_types *types;
+    const lk_map_host *host;
     PyObject *columns;
     Py_ssize_t next;
 } leaf_sink;
@@ -229,7 +229,7 @@ static int deal_items(PyObject *children, PyObject *items, leaf_sink *sink) {
 static int deal(PyObject *layout, PyObject *tree, leaf_sink *sink) {
     const node_kind kind = kind_of(layout);
     if (kind <= FOREIGN) {
-        if (leaf_kind(sink->types, tree) != kind) {
+        if (leaf_kind(sink->host, tree) != kind) {
             return 0;
         }
         return PyList_Append(PyTuple_GetItem(sink->columns, sink->next++), tree) < 0 ? -1 : 1;
@@ -258,6 +258,6 @@ static int deal(PyObject *layout, PyObject *tree, leaf_sink *sink) {
     return same;
 }
 
-int lk_tree_deal(const lk_tree_types *types, PyObject *layout, PyObject *tree, PyObject *columns) {
-    return deal(layout, tree, &(leaf_sink){.types = types, .columns = columns});
+int lk_tree_deal(const lk_map_host *host, PyObject *layout, PyObject *tree, PyObject *columns) {
+    return deal(layout, tree, &(leaf_sink){.host = host, .columns = columns});
 }

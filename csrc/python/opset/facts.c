@@ -128,7 +128,7 @@ static PyObject *then(PyObject *owner, const char *method) {
 }
 
 static PyObject *value_or_none(const lk_lowering *lowering, PyObject *object) {
-    return Py_NewRef(lk_host_made(lowering, object, LK_HOST_VALUE) ? object : Py_None);
+    return Py_NewRef(lk_is_a(object, lowering->host->value) ? object : Py_None);
 }
 
 static PyObject *maker(const lk_lowering *lowering, PyObject *value, const char *kind) {
@@ -137,7 +137,7 @@ static PyObject *maker(const lk_lowering *lowering, PyObject *value, const char 
 
 static PyObject *tensor_type(const lk_lowering *lowering, PyObject *value) {
     PyObject *type = then(value_or_none(lowering, value), "type");
-    if (type && !lk_host_made(lowering, type, LK_HOST_TENSOR_TYPE)) {
+    if (type && !lk_is_a(type, lowering->host->tensor_type)) {
         Py_DECREF(type);
         Py_RETURN_NONE;
     }
@@ -149,7 +149,7 @@ static PyObject *onnx_type_of(const lk_lowering *lowering, PyObject *key) {
     if (!is_something(key)) {
         return key;
     }
-    PyObject *type = PyObject_GetItem(lk_host(lowering, LK_HOST_ONNX_TYPES), key);
+    PyObject *type = PyObject_GetItem(lowering->host->onnx_types, key);
     Py_DECREF(key);
     return unless(type, PyExc_KeyError);
 }
@@ -173,7 +173,7 @@ static PyObject *inputs_of(PyObject *node) {
 }
 
 FACT(given) {
-    if (!lk_host_made(lowering, operands[0], LK_HOST_VALUE)) {
+    if (!lk_is_a(operands[0], lowering->host->value)) {
         return PyBool_FromLong(operands[0] != Py_None);
     }
     PyObject *none = lk_then(lk_call(operands[0], "node", NULL, NULL), "mustBeNone");
@@ -193,7 +193,7 @@ static PyObject *held_by(const lk_lowering *lowering, PyObject *node) {
     PyObject *held = kind ? PyObject_CallMethodObjArgs(node, kind, key, NULL) : NULL;
     Py_XDECREF(key);
     Py_XDECREF(kind);
-    return held && lk_host_made(lowering, held, LK_HOST_TENSOR) ? lk_then(held, "tolist") : held;
+    return held && lk_is_a(held, lowering->host->tensor) ? lk_then(held, "tolist") : held;
 }
 
 FACT(constant) {
@@ -270,14 +270,13 @@ FACT(shaped) {
 }
 
 static PyObject *dtype_of(const lk_lowering *lowering, PyObject *onnx_type) {
-    return PyObject_GetItem(lk_host(lowering, LK_HOST_DTYPES), onnx_type);
+    return PyObject_GetItem(lowering->host->dtypes, onnx_type);
 }
 
 FACT(tensor) {
     PyObject *options = Py_BuildValue("{sN}", "dtype", dtype_of(lowering, operands[1]));
     PyObject *data = options ? PyTuple_Pack(1, operands[0]) : NULL;
-    PyObject *made =
-        data ? PyObject_Call(lk_host(lowering, LK_HOST_MAKE_TENSOR), data, options) : NULL;
+    PyObject *made = data ? PyObject_Call(lowering->host->make_tensor, data, options) : NULL;
     Py_XDECREF(options);
     Py_XDECREF(data);
     return made;
@@ -320,7 +319,7 @@ FACT(onnx_type) {
 FACT(promoted) {
     PyObject *first = dtype_of(lowering, operands[0]);
     PyObject *second = first ? dtype_of(lowering, operands[1]) : NULL;
-    PyObject *promote = lk_host(lowering, LK_HOST_PROMOTE_TYPES);
+    PyObject *promote = lowering->host->promote_types;
     PyObject *common = second ? PyObject_CallFunctionObjArgs(promote, first, second, NULL) : NULL;
     Py_XDECREF(first);
     Py_XDECREF(second);
@@ -329,7 +328,7 @@ FACT(promoted) {
 
 FACT(default_float) {
     (void)operands;
-    return onnx_type_of(lowering, PyObject_CallNoArgs(lk_host(lowering, LK_HOST_DEFAULT_DTYPE)));
+    return onnx_type_of(lowering, PyObject_CallNoArgs(lowering->host->default_dtype));
 }
 
 #define ENTRY(fact, count, strict, function) [LK_FACT_##fact] = {#fact, count, strict, function}

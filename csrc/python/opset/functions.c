@@ -1,12 +1,36 @@
 /* The opset area's functions: nodes, lowering, the registry's look-up, and a view of the tables. */
 #include "python/opset/lowering.h"
 
-static bool check_host(PyObject *host) {
-    if (PyTuple_Size(host) != LK_HOST_COUNT) {
-        PyErr_Format(PyExc_TypeError, "a host has %d items", LK_HOST_COUNT);
-        return false;
-    }
-    return true;
+#include "python/areas.h"
+
+static const lk_part host_parts[] = {
+    LK_PART(lk_opset_host, core, OBJECT),
+    LK_PART(lk_opset_host, settings, OBJECT),
+    LK_PART(lk_opset_host, value, TYPE),
+    LK_PART(lk_opset_host, block, TYPE),
+    LK_PART(lk_opset_host, tensor_type, TYPE),
+    LK_PART(lk_opset_host, iterable, TYPE),
+    LK_PART(lk_opset_host, tensor, TYPE),
+    LK_PART(lk_opset_host, make_tensor, OBJECT),
+    LK_PART(lk_opset_host, promote_types, OBJECT),
+    LK_PART(lk_opset_host, default_dtype, OBJECT),
+    LK_PART(lk_opset_host, refusal, OBJECT),
+    LK_PART(lk_opset_host, onnx_types, OBJECT),
+    LK_PART(lk_opset_host, dtypes, OBJECT),
+    LK_PART(lk_opset_host, helpers, OBJECT),
+    {0},
+};
+static const lk_host_kind host_kind = {"opset_host", sizeof(lk_opset_host), host_parts};
+
+static PyObject *make_host(PyObject *module, PyObject *entries) {
+    (void)module;
+    return lk_host_new(&host_kind, entries);
+}
+
+/* A converter for PyArg_ParseTuple. */
+static int read_host(PyObject *capsule, lk_lowering *lowering) {
+    lowering->host = lk_host_open(&host_kind, capsule);
+    return lowering->host != NULL;
 }
 
 static PyObject *add_node(PyObject *module, PyObject *args) {
@@ -16,10 +40,8 @@ static PyObject *add_node(PyObject *module, PyObject *args) {
     PyObject *inputs;
     Py_ssize_t outputs;
     PyObject *attributes;
-    if (!PyArg_ParseTuple(args, "O!OOO!nO!:opset_add_node", &PyTuple_Type, &lowering.host,
-                          &lowering.context, &name, &PyTuple_Type, &inputs, &outputs, &PyDict_Type,
-                          &attributes) ||
-        !check_host(lowering.host)) {
+    if (!PyArg_ParseTuple(args, "O&OOO!nO!:opset_add_node", read_host, &lowering, &lowering.context,
+                          &name, &PyTuple_Type, &inputs, &outputs, &PyDict_Type, &attributes)) {
         return NULL;
     }
     return lk_add_node(&lowering, name, inputs, outputs, attributes);
@@ -30,10 +52,8 @@ static PyObject *lower(PyObject *module, PyObject *args) {
     lk_lowering lowering = {.fired = Py_None};
     const char *name;
     PyObject *arguments;
-    if (!PyArg_ParseTuple(args, "O!OsO!|O!:opset_lower", &PyTuple_Type, &lowering.host,
-                          &lowering.context, &name, &PyTuple_Type, &arguments, &PyList_Type,
-                          &lowering.fired) ||
-        !check_host(lowering.host)) {
+    if (!PyArg_ParseTuple(args, "O&OsO!|O!:opset_lower", read_host, &lowering, &lowering.context,
+                          &name, &PyTuple_Type, &arguments, &PyList_Type, &lowering.fired)) {
         return NULL;
     }
     lowering.lowered = lk_opset13_find(name);
@@ -71,7 +91,7 @@ static PyObject *find_version(PyObject *module, PyObject *args) {
     return Py_NewRef(found ? found : Py_None);
 }
 
-/* ---- The tables as tuples, which lowerkit.onnx.rule_tables names the items of */
+/* ---- The tables as tuples, which onnx/_opset13/rule_tables.py reads */
 
 static PyObject *describe_term(PyObject *procedures, const lk_term *term);
 
@@ -150,6 +170,7 @@ static PyObject *describe_tables(PyObject *module, PyObject *unused) {
 
 int lk_add_opset_area(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"opset_host", make_host, METH_O, NULL},
         {"opset_add_node", add_node, METH_VARARGS, NULL},
         {"opset_lower", lower, METH_VARARGS, NULL},
         {"opset_find", find_version, METH_VARARGS, NULL},

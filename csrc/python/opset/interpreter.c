@@ -19,7 +19,7 @@ PyObject *lk_refuse(const lk_lowering *lowering, PyObject *value, const char *fo
     va_start(details, format);
     PyObject *cause = PyUnicode_FromFormatV(format, details);
     va_end(details);
-    PyObject *error = cause ? PyObject_CallFunction(lk_host(lowering, LK_HOST_REFUSAL), "sOO",
+    PyObject *error = cause ? PyObject_CallFunction(lowering->host->refusal, "sOO",
                                                     lowering->lowered->name, cause, value)
                             : NULL;
     if (error) {
@@ -175,7 +175,7 @@ static PyObject *call_helper(frame *scope, const lk_term *term) {
     PyObject *list = list_of(scope, term->operands);
     PyObject *named = list ? PyList_GetItem(list, 0) : NULL;
     PyObject *helper = named && PyUnicode_Check(named)
-                           ? PyObject_GetItem(lk_host(lowering, LK_HOST_HELPERS), named)
+                           ? PyObject_GetItem(lowering->host->helpers, named)
                            : Py_XNewRef(named);
     /* The graph takes the place of the helper's name. */
     const bool ok = helper && PyList_SetItem(list, 0, Py_NewRef(lowering->context)) == 0;
@@ -274,7 +274,7 @@ static PyObject *evaluate(frame *scope, const lk_term *term) {
 
 /* The integer that an argument holds, or None. */
 static PyObject *decode(const lk_lowering *lowering, const lk_term *name, PyObject *argument) {
-    if (!lk_host_made(lowering, argument, LK_HOST_VALUE)) {
+    if (!lk_is_a(argument, lowering->host->value)) {
         return argument == Py_None ? Py_NewRef(Py_None) : PyNumber_Long(argument);
     }
     PyObject *held = lk_fact_of(lowering, LK_FACT_CONSTANT, &argument);

@@ -2,57 +2,38 @@
 #ifndef LK_PYTHON_OPSET_LOWERING_H
 #define LK_PYTHON_OPSET_LOWERING_H
 
-#include "bindings/bindings.h"
+#include "python/host.h"
 
 #include "opset/rule.h"
 
-/* The items of the tuple through which we reach torch: lowerkit.onnx.lowering.Host. */
-typedef enum {
-    LK_HOST_CORE, /* torch._C */
-    LK_HOST_SETTINGS,
-    LK_HOST_VALUE,
-    LK_HOST_BLOCK,
-    LK_HOST_TENSOR_TYPE,
-    LK_HOST_ITERABLE,
-    LK_HOST_TENSOR,
-    LK_HOST_MAKE_TENSOR,
-    LK_HOST_PROMOTE_TYPES,
-    LK_HOST_DEFAULT_DTYPE,
-    LK_HOST_ONNX_TYPES,
-    LK_HOST_DTYPES,
-    LK_HOST_REFUSAL,
-    LK_HOST_HELPERS,
-    LK_HOST_COUNT,
-} lk_host_item;
+/* What the rules know of torch. onnx/_opset13/interpreter.py supplies the parts by name. */
+typedef struct {
+    PyObject *core; /* torch._C */
+    PyObject *settings;
+    /* Classes. */
+    PyObject *value;
+    PyObject *block;
+    PyObject *tensor_type;
+    PyObject *iterable;
+    PyObject *tensor;
+    /* Functions. */
+    PyObject *make_tensor;
+    PyObject *promote_types;
+    PyObject *default_dtype;
+    PyObject *refusal;
+    /* Mappings. */
+    PyObject *onnx_types; /* by dtype, and by torch's number for it */
+    PyObject *dtypes;     /* by ONNX type */
+    PyObject *helpers;    /* by the name that a rule's CALL gives */
+} lk_opset_host;
 
 /* One call from the exporter. It borrows everything. */
 typedef struct {
-    PyObject *host;
+    const lk_opset_host *host;
     PyObject *context; /* stock's `g` */
     const lk_operator *lowered;
     PyObject *fired; /* a list that takes (procedure, rule title), or None */
 } lk_lowering;
-
-static inline PyObject *lk_host(const lk_lowering *lowering, lk_host_item item) {
-    return PyTuple_GetItem(lowering->host, item);
-}
-
-/* Whether its type derives from the host's. Unlike isinstance, it runs no code and cannot fail. */
-static inline bool lk_host_made(const lk_lowering *lowering, PyObject *object, lk_host_item item) {
-    PyObject *type = lk_host(lowering, item);
-    return PyType_Check(type) && PyObject_TypeCheck(object, (PyTypeObject *)type);
-}
-
-/* These pass a null owner on, so that they chain. Arguments that are not needed are null. */
-PyObject *lk_get(PyObject *owner, const char *name);
-PyObject *lk_call(PyObject *owner, const char *method, PyObject *first, PyObject *second);
-PyObject *lk_call_at(PyObject *owner, const char *method, Py_ssize_t index);
-
-/* lk_call without arguments, on a reference that it takes. */
-PyObject *lk_then(PyObject *owner, const char *method);
-
-/* Appends a reference that it takes, which may be null. False with an exception set. */
-bool lk_append(PyObject *list, PyObject *item);
 
 /* Stock's g.op. `inputs` is a tuple, and `attributes` a dict or null. */
 PyObject *lk_add_node(const lk_lowering *lowering, PyObject *name, PyObject *inputs,

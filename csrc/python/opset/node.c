@@ -4,49 +4,8 @@
 
 #include <string.h>
 
-PyObject *lk_get(PyObject *owner, const char *name) {
-    /* Python caches look-ups by the address of the name. */
-    PyObject *key = owner ? PyUnicode_InternFromString(name) : NULL;
-    PyObject *found = key ? PyObject_GetAttr(owner, key) : NULL;
-    Py_XDECREF(key);
-    return found;
-}
-
-PyObject *lk_call(PyObject *owner, const char *method, PyObject *first, PyObject *second) {
-    PyObject *function = lk_get(owner, method);
-    PyObject *result =
-        function ? PyObject_CallFunctionObjArgs(function, first, second, NULL) : NULL;
-    Py_XDECREF(function);
-    return result;
-}
-
-PyObject *lk_call_at(PyObject *owner, const char *method, Py_ssize_t index) {
-    PyObject *number = PyLong_FromSsize_t(index);
-    PyObject *result = number ? lk_call(owner, method, number, NULL) : NULL;
-    Py_XDECREF(number);
-    return result;
-}
-
-PyObject *lk_then(PyObject *owner, const char *method) {
-    PyObject *result = lk_call(owner, method, NULL, NULL);
-    Py_XDECREF(owner);
-    return result;
-}
-
-bool lk_append(PyObject *list, PyObject *item) {
-    const bool ok = item && PyList_Append(list, item) == 0;
-    Py_XDECREF(item);
-    return ok;
-}
-
-/* Drops a result that only says whether a call worked. */
-static bool worked(PyObject *result) {
-    Py_XDECREF(result);
-    return result != NULL;
-}
-
 static PyObject *as_value(const lk_lowering *lowering, PyObject *name, PyObject *input) {
-    if (lk_host_made(lowering, input, LK_HOST_VALUE)) {
+    if (lk_is_a(input, lowering->host->value)) {
         return Py_NewRef(input);
     }
     if (input == Py_None) {
@@ -84,10 +43,10 @@ static PyObject *create(const lk_lowering *lowering, PyObject *kind, PyObject *v
                         Py_ssize_t outputs) {
     PyObject *block = lk_get(lowering->context, "block");
     PyObject *node = NULL;
-    if (block && lk_host_made(lowering, block, LK_HOST_BLOCK)) {
+    if (block && lk_is_a(block, lowering->host->block)) {
         node = lk_call(block, "addNode", kind, values);
         for (Py_ssize_t made = 1; node && made < outputs; made++) {
-            if (PyErr_CheckSignals() < 0 || !worked(lk_call(node, "addOutput", NULL, NULL))) {
+            if (PyErr_CheckSignals() < 0 || !lk_succeeded(lk_call(node, "addOutput", NULL, NULL))) {
                 Py_CLEAR(node);
             }
         }
@@ -107,13 +66,13 @@ static PyObject *create(const lk_lowering *lowering, PyObject *kind, PyObject *v
 /* -1 with an exception set. */
 static int is_list(const lk_lowering *lowering, PyObject *value) {
     if (PyLong_CheckExact(value) || PyFloat_CheckExact(value) || PyUnicode_Check(value) ||
-        PyBytes_Check(value) || lk_host_made(lowering, value, LK_HOST_TENSOR)) {
+        PyBytes_Check(value) || lk_is_a(value, lowering->host->tensor)) {
         return 0;
     }
     if (PyList_CheckExact(value) || PyTuple_CheckExact(value)) {
         return 1;
     }
-    return PyObject_IsInstance(value, lk_host(lowering, LK_HOST_ITERABLE));
+    return PyObject_IsInstance(value, lowering->host->iterable);
 }
 
 static bool is_type_suffix(const char *suffix) {
@@ -142,7 +101,7 @@ static bool set_attribute(const lk_lowering *lowering, PyObject *node, PyObject 
     PyObject *name = many < 0 ? NULL : PyUnicode_FromStringAndSize(text, gap - text);
     char setter[sizeof "tys_"];
     PyOS_snprintf(setter, sizeof setter, "%s%s_", gap + 1, many ? "s" : "");
-    const bool ok = name && worked(lk_call(node, setter, name, value));
+    const bool ok = name && lk_succeeded(lk_call(node, setter, name, value));
     Py_XDECREF(name);
     return ok;
 }
@@ -162,17 +121,17 @@ static bool set_attributes(const lk_lowering *lowering, PyObject *node, PyObject
 }
 
 static bool infer_types(const lk_lowering *lowering, PyObject *node) {
-    PyObject *setting = lk_get(lk_host(lowering, LK_HOST_SETTINGS), "onnx_shape_inference");
+    PyObject *setting = lk_get(lowering->host->settings, "onnx_shape_inference");
     const int wanted = setting ? PyObject_IsTrue(setting) : -1;
     Py_XDECREF(setting);
     if (wanted <= 0) {
         return wanted == 0;
     }
-    PyObject *infer =
-        lk_get(lk_host(lowering, LK_HOST_CORE), "_jit_pass_onnx_node_shape_type_inference");
+    PyObject *infer = lk_get(lowering->host->core, "_jit_pass_onnx_node_shape_type_inference");
     PyObject *params = infer ? lk_get(lowering->context, "params_dict") : NULL;
     PyObject *opset = params ? lk_get(lowering->context, "opset") : NULL;
-    const bool ok = opset && worked(PyObject_CallFunctionObjArgs(infer, node, params, opset, NULL));
+    const bool ok =
+        opset && lk_succeeded(PyObject_CallFunctionObjArgs(infer, node, params, opset, NULL));
     Py_XDECREF(infer);
     Py_XDECREF(params);
     Py_XDECREF(opset);
@@ -182,7 +141,7 @@ static bool infer_types(const lk_lowering *lowering, PyObject *node) {
 /* The exporter gives the nodes in this list their scope and source line. */
 static bool announce(const lk_lowering *lowering, PyObject *node) {
     PyObject *nodes = lk_get(lowering->context, "new_nodes");
-    const bool ok = worked(lk_call(nodes, "append", node, NULL));
+    const bool ok = lk_succeeded(lk_call(nodes, "append", node, NULL));
     Py_XDECREF(nodes);
     return ok;
 }

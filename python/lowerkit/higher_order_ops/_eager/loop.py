@@ -2,9 +2,9 @@
 
 import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -19,33 +19,6 @@ PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 
 Rows = tuple[torch.Tensor, ...]
 _unbind = operator.methodcaller("unbind")
-
-
-class Host(NamedTuple):
-    """C reads these by position (csrc/python/map/host.h). The strings name attributes."""
-
-    shape: str
-    requires_grad: str
-    is_cpu: str
-    base: str
-    address: str  # of a storage
-    tensor_type: type
-    parameter_type: type
-    function_type: type
-    storage: Callable[[torch.Tensor], torch.UntypedStorage]
-    storage_bytes: Callable[[torch.UntypedStorage], int]
-    is_resizable: Callable[[torch.UntypedStorage], bool]
-    tensor_users: Callable[[torch.Tensor], int]
-    storage_users: Callable[[int], int]
-    pins: bool
-    unbind: Callable[[torch.Tensor], Rows]
-    stack: Callable[[list[torch.Tensor]], torch.Tensor]
-    node_functions: Callable[[object], object]
-    pieces_of: Callable[[torch.Tensor], Iterable[Rows]]
-    stack_column: Callable[..., torch.Tensor]
-    shield: Callable[[], object]
-    pour: Callable[..., torch.Tensor | None]
-    refuse_row: Callable[[Layout, object, int], None]
 
 
 def _pieces_of(leaf: torch.Tensor) -> Iterable[Rows]:
@@ -74,30 +47,28 @@ def _pins_objects() -> bool:
     return sys.getrefcount(storage) > alone
 
 
-HOST = Host(
-    "shape",
-    "requires_grad",
-    "is_cpu",
-    "_base",
-    "_cdata",
-    torch.Tensor,
-    torch.nn.Parameter,
-    FunctionType,
-    torch.Tensor.untyped_storage,
-    torch.UntypedStorage.nbytes,
-    torch.UntypedStorage.resizable,
-    torch.Tensor._use_count,
-    torch._C._storage_Use_Count,
-    _pins_objects(),
-    torch.Tensor.unbind,
-    torch.stack,
-    layout.node_functions,
-    _pieces_of,
-    stacking.stack_column,
-    stacking.shield,
-    stacking.pour,
-    _refuse_row,
-)
+# All that C knows of torch. csrc/python/map/host.h describes each part.
+HOST_PARTS = {
+    "tensor_type": torch.Tensor,
+    "parameter_type": torch.nn.Parameter,
+    "function_type": FunctionType,
+    "storage": torch.Tensor.untyped_storage,
+    "storage_bytes": torch.UntypedStorage.nbytes,
+    "is_resizable": torch.UntypedStorage.resizable,
+    "tensor_users": torch.Tensor._use_count,
+    "storage_users": torch._C._storage_Use_Count,
+    "pins": _pins_objects(),
+    "unbind": torch.Tensor.unbind,
+    "stack": torch.stack,
+    "node_functions": layout.node_functions,
+    "pieces_of": _pieces_of,
+    "stack_column": stacking.stack_column,
+    "shield": stacking.shield,
+    "copy_rows": stacking.copy_rows,
+    "refuse_row": _refuse_row,
+}
+HOST = _C.map_host(HOST_PARTS)
+_UNBINDING_HOST = _C.map_host(HOST_PARTS | {"pieces_of": lambda leaf: [leaf.unbind()]})
 
 
 def count_rows(xs: Any) -> int:
@@ -119,8 +90,7 @@ def unstack(xs: Any) -> list[Any]:
     count = count_rows(xs)
     rows: list[Any] = []
     if count:
-        host = HOST._replace(pieces_of=lambda leaf: [leaf.unbind()])
-        _C.map_rows(host, rows.append, xs, (), False, count)
+        _C.map_rows(_UNBINDING_HOST, rows.append, xs, (), False, count)
     return rows
 
 

@@ -41,7 +41,9 @@ def _room_for(count: int, row: Tensor) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=row.dtype, device=row.device)
 
 
-def pour(column: list[Any], places: list[int], whole: Tensor | None, count: int) -> Tensor | None:
+def copy_rows(
+    column: list[Any], places: list[int], whole: Tensor | None, count: int
+) -> Tensor | None:
     """Moves some rows into the output, and gives that. With None, they have all stayed."""
     start, end = places[0], places[-1] + 1
     is_run = end - start == len(places)

@@ -1,7 +1,7 @@
 """Gives the C interpreter of the opset-13 rules what it needs from torch."""
 
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch.onnx import errors
@@ -15,25 +15,6 @@ from lowerkit.onnx._opset13.control_flow import Context, Value
 from lowerkit.onnx._torchscript.graph_walks import outputs_of
 
 Sizes = list[int | None]
-
-
-class Host(NamedTuple):
-    """In the order of lk_host_item in csrc/python/opset/lowering.h."""
-
-    core: Any
-    settings: Any
-    value: type
-    block: type
-    tensor_type: type
-    iterable: type
-    tensor: type
-    make_tensor: Callable[..., Any]
-    promote_types: Callable[[Any, Any], Any]
-    default_dtype: Callable[[], Any]
-    onnx_types: Mapping[Any, int]  # by dtype, and by torch's number for it
-    dtypes: Mapping[int, Any]
-    refusal: Callable[[str, str, Value], Exception]
-    helpers: Mapping[str, Callable[..., Any]]
 
 
 def refusal(operator: str, cause: str, value: Value = None) -> Exception:
@@ -104,25 +85,27 @@ HELPERS: dict[str, Callable[..., Any]] = {
 
 _SCALAR_TYPES = [each for each in JitScalarType if each.onnx_compatible()]
 
-HOST = Host(
-    core=torch._C,
-    settings=GLOBALS,
-    value=torch._C.Value,
-    block=torch._C.Block,
-    tensor_type=torch._C.TensorType,
-    iterable=Iterable,
-    tensor=torch.Tensor,
-    make_tensor=torch.tensor,
-    promote_types=torch.promote_types,
-    default_dtype=torch.get_default_dtype,
-    onnx_types={
+# All that C knows of torch. csrc/python/opset/lowering.h describes each part.
+HOST_PARTS = {
+    "core": torch._C,
+    "settings": GLOBALS,
+    "value": torch._C.Value,
+    "block": torch._C.Block,
+    "tensor_type": torch._C.TensorType,
+    "iterable": Iterable,
+    "tensor": torch.Tensor,
+    "make_tensor": torch.tensor,
+    "promote_types": torch.promote_types,
+    "default_dtype": torch.get_default_dtype,
+    "onnx_types": {
         key: int(each.onnx_type()) for each in _SCALAR_TYPES for key in (each.dtype(), int(each))
     },
     # The plain types come first in torch's list, and win over the quantized ones.
-    dtypes={int(each.onnx_type()): each.dtype() for each in reversed(_SCALAR_TYPES)},
-    refusal=refusal,
-    helpers=HELPERS,
-)
+    "dtypes": {int(each.onnx_type()): each.dtype() for each in reversed(_SCALAR_TYPES)},
+    "refusal": refusal,
+    "helpers": HELPERS,
+}
+HOST = _C.opset_host(HOST_PARTS)
 
 
 def lower(operator: str, g: Context, *arguments: Any) -> Any:
