@@ -8,7 +8,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lowerkit import _moved
-from lowerkit._patching.switches import TargetStatus, patch, patched, status, unpatch
+from lowerkit._patching.state import HookStatus, TargetStatus
+from lowerkit._patching.switches import patch, patched, status, unpatch
 from lowerkit.errors import MapError, ModelTooLargeError, UnreadableTensorError
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __path__.append(_moved.PATH_ENTRY)
 
 __all__ = [
+    "HookStatus",
     "MapError",
     "ModelTooLargeError",
     "TargetStatus",

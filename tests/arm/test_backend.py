@@ -62,7 +62,7 @@ def lowered_like_stock(monkeypatch):
         expected = lowered(torch.export.export(model, inputs), partitioner)
         splices, splice = [], _C.tosa_splice
         monkeypatch.setattr(_C, "tosa_splice", lambda *a: splices.append(a[2]) or splice(*a))
-        with served_by("arm"):
+        with served_by("arm_nodes", "executorch_scope"):
             blobs, pte = lowered(torch.export.export(model, inputs), partitioner)
         assert (blobs, pte) == expected
         assert len(splices) == len(blobs)
@@ -142,7 +142,7 @@ def test_several_partitions_and_equal_weights(lowered_like_stock, monkeypatch):
     assert [blob.count(weight[:399].numpy().tobytes()) for blob in blobs] == [2, 0]
     hashing = mock.Mock(wraps=hashlib)
     monkeypatch.setattr(fuse_equal_placeholders_pass, "hashlib", hashing)
-    with served_by("arm"):
+    with served_by("arm_equal_weights"):
         assert lowered(torch.export.export(model, (torch.ones(400),)), "TOSA-1.0+FP")[0] == blobs
     hashed = {call.args[0] for call in hashing.sha1.call_args_list}
     assert hashed == (set() if has("executorch>=1.4") else {weight.numpy().tobytes()})
@@ -189,7 +189,7 @@ def test_labels_follow_the_bits():
 def test_the_reference_model_reads_outside_buffers():
     program, weight = Program(), torch.randn(1000)
     program.add(weight)
-    with served_by("arm"):
+    with served_by("arm_nodes"):
         graph = program.added_to(stock.ts.TosaSerializer("", fb_size_cap=100), stock)
     graph.addOutputTensor(graph.currRegion.currBasicBlock.tensors["w0"])
     assert reference(graph.serialize()).tolist() == weight.tolist()

@@ -99,7 +99,7 @@ def test_the_data_moves_outside_as_soon_as_the_cap_is_passed():
     version = {"targetMinor": 0, "targetDraft": False}
     inside = program.serialized(stock, **version)
     outside = program.serialized(stock, fb_size_cap=5000, **version)
-    with served_by("arm"):
+    with served_by("arm_nodes"):
         assert program.serialized(stock, fb_size_cap=len(inside), **version) == inside
         assert program.serialized(stock, fb_size_cap=len(inside) - 1, **version) == outside
 
@@ -169,7 +169,7 @@ def test_a_newer_schema_is_left_to_stock(change, monkeypatch):
     program = Program()
     program.add(weight := torch.randn(1000))
     monkeypatch.setattr(_C, "tosa_splice", splice_changed)
-    with served_by("arm", fallbacks=1):
+    with served_by("arm_nodes", fallbacks=1):
         blob = program.serialized(stock)
     assert reasons[0] in lowerkit.status()["arm"].fallback_reasons
     assert blob == program.serialized(stock)

@@ -19,7 +19,7 @@ import lowerkit
 from hardening.savers import editing_saver, program_saver, tracing_saver
 from onnx_edit import kit
 from opset13 import oracle
-from support import hosts, listing, maps
+from support import OWNERS, hosts, listing, maps
 from support.onnx_files import layers
 
 
@@ -119,7 +119,7 @@ def conversions(folder):
 
 
 class Job(NamedTuple):
-    target: str | None  # None for what works without a patch
+    hook: str | None  # None for what works without a patch
     maker: object
     is_slow: bool = False  # it runs the host's whole compiler
 
@@ -129,16 +129,18 @@ class Job(NamedTuple):
 
 
 _ALL_JOBS = {
-    "traced export": Job("onnx", saved_files(tracing_saver)),
-    "saved program": Job("onnx", saved_files(program_saver)),
-    "default exporter": Job("onnx", default_exporter, is_slow=True),
-    "operators": Job("opset13", operators),
-    "edits": Job("onnx_helper", edits),
+    "traced export": Job("torchscript_export", saved_files(tracing_saver)),
+    "saved program": Job("onnx_save", saved_files(program_saver)),
+    "default exporter": Job("onnx_export", default_exporter, is_slow=True),
+    "operators": Job("opset13_rules", operators),
+    "edits": Job("helper_methods", edits),
     "edited file": Job(None, saved_files(editing_saver)),
-    "TOSA constants": Job("arm", tosa_constants),
-    "TOSA lowering": Job("arm", tosa_lowering, is_slow=True),
-    "NNAPI": Job("nnapi", nnapi_model),
-    "map": Job("map", mapped_rows),
+    "TOSA constants": Job("arm_nodes", tosa_constants),
+    "TOSA lowering": Job("arm_nodes", tosa_lowering, is_slow=True),
+    "NNAPI": Job("nnapi_serialize", nnapi_model),
+    "map": Job("map_loop", mapped_rows),
     "tensors": Job(None, conversions),
 }
-JOBS = {name: job for name, job in _ALL_JOBS.items() if job.target in (None, *hosts.TARGETS)}
+JOBS = {
+    name: job for name, job in _ALL_JOBS.items() if OWNERS.get(job.hook) in (None, *hosts.TARGETS)
+}

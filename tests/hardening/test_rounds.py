@@ -105,7 +105,7 @@ def assert_no_leak(run, rounds=ROUNDS):
 def test_a_job(name, tmp_path):
     job = JOBS[name]
     lowerkit.set_num_threads(2)
-    with served_by(job.target) if job.target else contextlib.nullcontext():
+    with served_by(job.hook) if job.hook else contextlib.nullcontext():
         assert_no_leak(job.make(tmp_path))
 
 
@@ -116,7 +116,7 @@ def test_a_compiler_keeps_no_more_than_it_does_without_us(name, tmp_path):
     run = job.make(tmp_path)
     run()
     stock = growth(run, rounds)
-    with served_by(job.target):
+    with served_by(job.hook):
         run()
         ours = growth(run, rounds)
     assert ours["objects"] <= stock["objects"] * 1.02 + 30

@@ -49,7 +49,7 @@ def assert_like_the_loop(model, scenario, counts=None):
 )
 @ANY_COUNT
 def test_stocks_map_with_the_target(scenario):
-    with served_by("map"):
+    with served_by("map_to_onnx"):
         model = export(Model(scenario, control_flow.map).eval())
     assert_like_the_loop(model, scenario)
     empty = [each[:0] for each in tensors(Model(scenario, loop)(EXAMPLE))]
@@ -78,7 +78,7 @@ def test_with_the_target_so_is_a_body_at_any_depth():
 
         return run(lambda row: torch.cond(row[0] > 0, inner, torch.sin, (row,)), x)
 
-    with served_by("map"):
+    with served_by("map_to_onnx", "body_versions"):
         assert_like_the_loop(export(Model(scenario, map_).eval(), opset_version=20), scenario)
 
 
@@ -106,7 +106,10 @@ def test_torchscript_unrolls_and_warns(count):
         return run(lambda row: {"y": model.layer(row[0]), "z": row[1].sum()}, (x, x * 2))
 
     file, example = io.BytesIO(), torch.ones(count, 2)
-    with served_by("map"), pytest.warns(FixedRowCountWarning, match=f"count is fixed at {count}"):
+    with (
+        served_by("map_loop"),
+        pytest.warns(FixedRowCountWarning, match=f"count is fixed at {count}"),
+    ):
         torch.onnx.export(Model(scenario, control_flow.map), (example,), file, dynamo=False)
     assert_like_the_loop(file.getvalue(), scenario, [count])
 

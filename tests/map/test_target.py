@@ -24,14 +24,14 @@ def snapshot():
 
 
 def test_every_entry_point_is_served():
-    with served_by("map", calls=3):
+    with served_by("map_loop", calls=3):
         for entry in (imported_before_patching, control_flow.map, stock.map):
             assert_close(entry(lambda row: row if row.sum() > 0 else -row, ONES), ONES)
 
 
 def test_unpatch_brings_stock_back():
     before = snapshot()
-    with served_by("map", calls=1):
+    with served_by("map_loop", calls=1):
         stock.map_impl(lambda row: [row * 2], [ONES], [])
     assert snapshot() == before
     calls = lowerkit.status()["map"].calls
@@ -51,7 +51,7 @@ def test_a_changed_host_is_declined(monkeypatch):
 
 def test_stocks_entry_point_under_compile():
     model, x = Model(maps.aliases, imported_before_patching), torch.randn(3, 2)
-    with served_by("map", calls=1):
+    with served_by("map_loop", calls=1):
         found = torch.compile(model, backend="eager", fullgraph=True)(x)
     assert_close(found, Model(maps.aliases, loop)(x))
 
@@ -68,7 +68,7 @@ def test_an_exported_program_means_what_the_loop_means():
             torch.vmap(model)(torch.stack([x, -x])),
         )
 
-    with served_by("map", calls=4):
+    with served_by("map_loop", calls=4):
         assert_close(derivatives(program), derivatives(Model(maps.plain, loop)))
-    with served_by("map", calls=1), torch.inference_mode():
+    with served_by("map_loop", calls=1), torch.inference_mode():
         assert_close(program(x), Model(maps.plain, loop)(x))

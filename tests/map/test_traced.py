@@ -66,7 +66,7 @@ SCENARIOS = [maps.trees, maps.aliases, maps.nested, maps.random]
 )
 def test_export(scenario, strict):
     model = Model(scenario, map_)
-    with served_by("map"):
+    with served_by("map_loop"):
         program = torch.export.export(model, (rows(3),), dynamic_shapes=DYNAMIC, strict=strict)
         assert maps_in(program) == 1
         assert_like_the_loop(program.module(), model, counts(1, 6))
@@ -170,7 +170,7 @@ def test_the_graph_is_stocks_wherever_stock_has_one():
 def test_zero_rows():
     model = Model(maps.plain, map_)
     dynamic = torch.export.export(model, (rows(3),), dynamic_shapes=DYNAMIC).module()
-    with served_by("map", calls=1):
+    with served_by("map_loop", calls=1):
         assert dynamic(torch.ones(0, 2)).shape == (0, 2)
     static = torch.export.export(model, (rows(0),))
     assert (maps_in(static), static.module()(rows(0)).shape) == (1, (0, 2))
@@ -219,7 +219,7 @@ def test_a_kept_graph_of_a_random_body_needs_the_target():
     ):
         with pytest.warns(RandomBodyWarning, match="patch"):
             graph = trace()
-        with served_by("map", calls=1):
+        with served_by("map_loop", calls=1):
             kept = graph(x := ones.clone().requires_grad_())
         assert torch.equal(torch.autograd.grad(kept.sum(), x)[0], kept)
 
@@ -360,6 +360,6 @@ def test_forward_mode_keeps_its_tangents_in_a_graph(tangent):
 
 def test_an_exported_program_can_be_linearized():
     model, x = Model(lambda run, _, x: run(lambda r: r.sin(), x) + x, map_), torch.randn(3, 2)
-    with served_by("map"):
+    with served_by("map_loop"):
         program = torch.export.export(model, (x,)).module()
         assert_close(torch.func.linearize(program, x)[1](x), x * (x.cos() + 1))

@@ -51,7 +51,7 @@ def test_a_subclass_of_ours_may_have_names_of_its_own():
 
 
 def test_a_subclass_made_under_the_target_runs_on_stock():
-    with support.served_by("nnapi", calls=0, fallbacks=2):
+    with support.served_by("nnapi_convert", calls=0, fallbacks=2):
 
         class Mine(prepare._NnapiSerializer):
             ADDER_MAP = with_tanh(prepare._NnapiSerializer.ADDER_MAP)
@@ -81,7 +81,7 @@ def test_a_subclass_made_under_the_target_runs_on_stock():
 def test_the_target_leaves_a_changed_stock_alone(change, monkeypatch):
     x = sample(2, 3)
     change(monkeypatch)
-    with support.served_by("nnapi", calls=0, fallbacks=2):
+    with support.served_by("nnapi_convert", "nnapi_serialize", calls=0, fallbacks=2):
         assert_relu_became_tanh()
         assert operations(stock.serialize_model(frozen(torch.relu, x), [x])) == ["TANH"]
 
@@ -89,13 +89,13 @@ def test_the_target_leaves_a_changed_stock_alone(change, monkeypatch):
 def test_the_target_keeps_a_class_that_was_put_in_stocks_place(monkeypatch):
     mine = type("Mine", (STOCK,), {"ADDER_MAP": with_tanh(STOCK.ADDER_MAP)})
     monkeypatch.setattr(prepare, "_NnapiSerializer", mine)
-    with support.served_by("nnapi", calls=0, fallbacks=1):
+    with support.served_by("nnapi_convert", calls=0, fallbacks=1):
         assert_relu_became_tanh()
 
 
 def test_the_target_passes_on_the_config():
     x = sample(2, 3)
     module = frozen(lambda x: torch.quantize_per_tensor(x, 0.5, 3, torch.quint8), x)
-    with support.served_by("nnapi", calls=1):
+    with support.served_by("nnapi_convert", calls=1):
         serializer = prepare._NnapiSerializer({"exact_quantize": True})
         assert "FLOOR" in operations(serializer.serialize_model(module, [x]))

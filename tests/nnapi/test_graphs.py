@@ -278,7 +278,7 @@ def test_one_serializer_serves_many_models():
 
 def test_the_target_serves_both_of_stocks_entry_points():
     x, before = sample(2, 7), (prepare._NnapiSerializer, stock.serialize_model)
-    with support.served_by("nnapi", calls=2):
+    with support.served_by("nnapi_convert", "nnapi_serialize", calls=2):
         converted = prepare.convert_model_to_nnapi(traced(F.hardswish, x), flexible(x))
         serialized = stock.serialize_model(frozen(F.hardswish, x), inputs=[x])
     assert_matches_eager(converted, F.hardswish, sample(3, 4))
@@ -289,7 +289,7 @@ def test_the_target_serves_both_of_stocks_entry_points():
 
 def test_the_target_leaves_an_unfrozen_module_to_stock():
     x, layer = sample(2, 3), nn.Linear(3, 2)
-    with support.served_by("nnapi", calls=0, fallbacks=1):
+    with support.served_by("nnapi_serialize", calls=0, fallbacks=1):
         serialized = stock.serialize_model(torch.jit.trace(layer, x), [x])
     assert_matches_eager(serialized, layer, x)
 

@@ -84,7 +84,7 @@ def test_the_loader_passes_on_a_model_that_matches_eager(tmp_path):
     models = cases()
     paths = [tmp_path / f"{index}.pt" for index in range(len(models))]
     for path, (function, x, declared) in zip(paths, models, strict=True):
-        with support.served_by("nnapi", calls=1):
+        with support.served_by("nnapi_convert", calls=1):
             prepare.convert_model_to_nnapi(traced(function, x), declared).save(str(path))
         torch.save(x, f"{path}.input")
 

@@ -61,7 +61,8 @@ def test_both_module_names_are_served_and_restored(name, tmp_path):
     module = importlib.import_module(name)
     stock = module.DynamoOnnxHelper
     before, model = dict(vars(stock)), kit.weighty_model()
-    with served_by("onnx_helper", calls=3):
+    hook = "helper_methods" if "." in name else "helper_by_short_name"
+    with served_by(hook, calls=3):
         editor = stock.load(kit.write(model, tmp_path / "in.onnx"))
         assert isinstance(editor, stock)
         assert isinstance(editor.model, module.OnnxModel)
@@ -95,7 +96,7 @@ def test_phi2_is_preprocessed(attention):
         "nn_Dropout_1 (a) => (b) { b = Identity(a) }",
         "nn_Linear_lm_head_1 (a, b, c) => (d) { d = Neg(c) }",
     )
-    with served_by("onnx_helper"):
+    with served_by("helper_by_short_name"):
         processor = onnx_model_phi.Phi2PreProcessor(model, 2, 8)
         processor.preprocess_onnx(getattr(onnx_model_phi.AttentionOpType, attention))
     layer, is_paged = "modeling_phi_PhiDecoderLayer_model_layers_0_1", attention == "PagedAttention"
@@ -146,7 +147,7 @@ def test_its_static_methods_get_them_too(tmp_path):
 def test_another_helper_keeps_the_weights_of_the_first(duplicate, tmp_path):
     model = kit.weighty_model()
     path = kit.write(model, tmp_path / "m.onnx")
-    with served_by("onnx_helper"):
+    with served_by("helper_methods"):
         editor = duplicate(host.DynamoOnnxHelper.load(path))
         gc.collect()
         editor.clear_metadata()

@@ -30,7 +30,11 @@ def save(request, monkeypatch):
     return lambda path: program.save(path, external_data=request.param == "external")
 
 
-def test_a_fault_leaves_the_old_files_and_the_next_export_works(tmp_path, save, monkeypatch):
+def test_a_fault_leaves_the_old_files_and_the_next_export_works(
+    tmp_path, save, monkeypatch, request
+):
+    is_traced = request.node.callspec.params["save"].startswith("traced")
+    hook = "torchscript_export" if is_traced else "onnx_save"
     path = tmp_path / "model.onnx"
     path.write_bytes(b"old model")
     (tmp_path / "model.onnx.data").write_bytes(b"old data")
@@ -48,7 +52,7 @@ def test_a_fault_leaves_the_old_files_and_the_next_export_works(tmp_path, save, 
         with pytest.raises(KeyboardInterrupt):
             save(path)
     assert listing(tmp_path) == before
-    with served_by("onnx", calls=1):
+    with served_by(hook, calls=1):
         save(path)
     onnx.checker.check_model(path)
 
@@ -73,7 +77,7 @@ def test_the_next_export_works_after_one_that_raised(tmp_path):
     model, inputs = layers()
     expected = traced_bytes(model, inputs)
     unsupported = Computed(lambda m, x: torch.linalg.qr(m.net(x))[0], net=model)
-    with served_by("onnx", calls=1):
+    with served_by("torchscript_export", calls=1):
         with pytest.raises(torch.onnx.errors.UnsupportedOperatorError):
             torch.onnx.export(unsupported, inputs, tmp_path / "model.onnx", dynamo=False)
         assert traced_bytes(model, inputs) == expected
@@ -84,7 +88,7 @@ def test_the_next_export_works_after_one_that_raised(tmp_path):
 def test_a_large_traced_model_gets_one_aligned_data_file(tmp_path, monkeypatch, name):
     monkeypatch.setattr(skeleton, "LARGEST_MODEL", 10_000)
     model, inputs = layers(width=400)
-    with served_by("onnx", calls=2):
+    with served_by("torchscript_export", calls=2):
         torch.onnx.export(model, inputs, tmp_path / name, dynamo=False)
         first = listing(tmp_path)
         torch.onnx.export(model, inputs, str(tmp_path / name), dynamo=False)
@@ -103,7 +107,7 @@ def test_a_large_traced_model_keeps_the_sizes_that_shape_inference_reads(tmp_pat
     monkeypatch.setattr(skeleton, "LARGEST_MODEL", 200_000)
     model = Computed(lambda m, x: m.net(x).split(1, dim=1)[5], net=torch.nn.Linear(64, 1100))
     inputs = (torch.randn(2, 64),)
-    with served_by("onnx", calls=1):
+    with served_by("torchscript_export", calls=1):
         torch.onnx.export(model, inputs, tmp_path / "model.onnx", dynamo=False)
     assert len(listing(tmp_path)) == 2
     assert_computes(tmp_path / "model.onnx", model, inputs)
@@ -139,7 +143,7 @@ def test_mapped_weights_are_written_from_their_mapping(tmp_path, monkeypatch, so
         return write(sink, recorded(), *rest)
 
     monkeypatch.setattr(lowerkit._C, "write", recording_write)
-    with served_by("onnx"):
+    with served_by("onnx_save" if dynamo else "torchscript_export"):
         torch.onnx.export(model, inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
     assert {weights[name].data_ptr() for name in ("0.weight", "2.weight")} <= addresses
     assert_computes(tmp_path / "model.onnx", model, inputs)
@@ -155,7 +159,7 @@ def test_weights_on_another_device_come_over_in_pieces(tmp_path, monkeypatch, ot
     monkeypatch.setattr(
         torch_memory, "as_array", lambda t, **named: sizes.append(t.nbytes) or read(t, **named)
     )
-    with served_by("onnx"):
+    with served_by("onnx_save"):
         program.save(tmp_path / "model.onnx")
     assert max(sizes) == 4096
     assert_computes(tmp_path / "model.onnx", model, inputs)

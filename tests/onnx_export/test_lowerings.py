@@ -60,7 +60,7 @@ def test_a_custom_table_and_an_opset_hold_for_one_export():
         return op.Sign(self)
 
     gelu, custom = torch.nn.functional.gelu, {torch.ops.aten.gelu.default: sign}
-    with served_by("onnx", calls=4):
+    with served_by("lowering_table", calls=4):
         assert operators(gelu, opset_version=20) == ["Gelu"]
         assert operators(gelu, opset_version=20, custom_translation_table=custom) == ["Sign"]
         assert "Erf" in operators(gelu, opset_version=18)
@@ -68,7 +68,7 @@ def test_a_custom_table_and_an_opset_hold_for_one_export():
 
 
 def test_an_operator_registered_later_takes_effect():
-    with served_by("onnx"), torch.library._scoped_library("later", "DEF") as library:
+    with served_by("lowering_table"), torch.library._scoped_library("later", "DEF") as library:
         operators(torch.relu)
         library.define("twist(Tensor x) -> Tensor")
         library.impl("twist", torch.cos, "CompositeImplicitAutograd")
@@ -89,7 +89,7 @@ def test_an_operator_registered_later_takes_effect():
 def test_a_branch_is_converted_to_the_opset_of_the_model(operator, tmp_path):
     model = Computed(lambda _, x: torch.cond(x[0] > 0, operator, torch.sin, (x,)))
     inputs = (torch.tensor([0.5, -1.0]),)
-    with served_by("onnx"):
+    with served_by("body_versions"):
         torch.onnx.export(model, inputs, tmp_path / "model.onnx", opset_version=20, verbose=False)
     assert_computes(tmp_path / "model.onnx", model, inputs)
 
@@ -104,7 +104,7 @@ def test_other_branches_stay_as_stock_has_them():
         return re.sub(r"key>\.\d+", "", str(program.model_proto))
 
     stock = export()
-    with served_by("onnx"):
+    with served_by("body_versions"):
         assert export() == stock
 
 
@@ -124,7 +124,7 @@ def test_the_optimizer_makes_the_same_rewrites_in_far_fewer_tries(monkeypatch):
     expected, stock_tries = export(), len(tries)
     assert b"pkg.onnxscript.rewriter.rule_name" in expected
     tries.clear()
-    with served_by("onnx"):
+    with served_by("rule_filter"):
         assert export() == expected
     assert 0 < len(tries) < stock_tries / 5
 
@@ -144,7 +144,7 @@ def test_the_recorded_call_stacks_are_stocks_and_torch_resolves_fewer(monkeypatc
     expected, by_stock = stacks(), len(resolved)
     assert all("forward" in stack for stack in expected)
     resolved.clear()
-    with served_by("onnx"):
+    with served_by("onnx_export", "call_stacks"):
         assert stacks() == expected
         assert len(resolved) <= by_stock - len(expected)
         here = torch.fx.proxy.CapturedTraceback.extract().summary()[-1]

@@ -50,7 +50,7 @@ def assert_same_files(folder, save):
     for name in ("stock", "ours"):
         (folder / name).mkdir()
     save(folder / "stock" / "model.onnx")
-    with served_by("onnx", calls=1):
+    with served_by("onnx_save", calls=1):
         save(folder / "ours" / "model.onnx")
     assert listing(folder / "ours") == listing(folder / "stock")
 
@@ -95,7 +95,7 @@ def test_an_export_to_memory(options):
     export(model, inputs, stock, **options)
     left_to_stock = len(options)
     with (
-        served_by("onnx", calls=1 - left_to_stock, fallbacks=left_to_stock),
+        served_by("onnx_export", calls=1 - left_to_stock, fallbacks=left_to_stock),
         pytest.warns(DeprecationWarning, match="BytesIO"),
     ):
         export(model, inputs, ours, **options)
@@ -147,7 +147,7 @@ def test_every_kind_of_tensor(tmp_path, external):
 @LAYOUTS
 def test_a_lazy_sign_reaches_the_file(tmp_path, external):
     weights = torch.randn(99, dtype=torch.complex64).conj(), torch.randn(3)._neg_view()
-    with served_by("onnx"):
+    with served_by("onnx_save"):
         program_of(*map(_core.TorchTensor, weights)).save(tmp_path / "m", external_data=external)
     for proto, weight in zip(onnx.load(tmp_path / "m").graph.initializer, weights, strict=True):
         assert onnx.numpy_helper.to_array(proto).tolist() == weight.tolist()
@@ -177,7 +177,7 @@ def test_a_large_model_is_refused_before_a_file_object_gets_any(exported, monkey
 @pytest.mark.parametrize("name", ["a b.v1.onnx", "größe 模型.onnx", "a..b.onnx", "dot.", ".hidden"])
 def test_saving_twice_to_an_unusual_path(tmp_path, exported, name):
     program, model, inputs = exported
-    with served_by("onnx", calls=2):
+    with served_by("onnx_save", calls=2):
         program.save(tmp_path / name, external_data=True)
         first = listing(tmp_path)
         program.save(str(tmp_path / name), external_data=True)
@@ -195,7 +195,7 @@ def test_saving_over_the_data_that_is_being_read(tmp_path, exported):
         # Every offset moves.
         weights = program.model.graph.initializers
         weights.add(weights.pop(next(iter(weights))))
-        with served_by("onnx"):
+        with served_by("onnx_save"):
             program.save(path, external_data=True)
         assert_computes(path, *exported[1:])
     assert listing(tmp_path).keys() == {"model.onnx", "model.onnx.data"}
@@ -206,7 +206,7 @@ def test_a_program_finds_its_new_data_file_from_any_folder(tmp_path, exported, m
     program = loaded(tmp_path / "model.onnx")
     (other := tmp_path / "other").mkdir()
     (other / "model.onnx.data").write_bytes(bytes(1 << 20))
-    with served_by("onnx", calls=2):
+    with served_by("onnx_save", calls=2):
         monkeypatch.chdir(tmp_path)
         program.save("model.onnx", external_data=True)
         monkeypatch.chdir(other)
@@ -218,7 +218,7 @@ def test_a_program_finds_its_new_data_file_from_any_folder(tmp_path, exported, m
 def test_external_tensors_follow_a_model_to_another_folder(tmp_path, exported, external):
     exported[0].save(tmp_path / "model.onnx", external_data=True)
     (tmp_path / "other").mkdir()
-    with served_by("onnx"):
+    with served_by("onnx_save"):
         loaded(tmp_path / "model.onnx").save(tmp_path / "other" / "m.onnx", external_data=external)
     assert_computes(tmp_path / "other" / "m.onnx", *exported[1:])
 
@@ -227,7 +227,7 @@ def test_references_that_still_hold_are_kept(tmp_path, exported):
     exported[0].save(tmp_path / "model.onnx", external_data=True)
     program = loaded(tmp_path / "model.onnx")
     program.save(tmp_path / "stock.onnx")
-    with served_by("onnx"):
+    with served_by("onnx_save"):
         program.save(tmp_path / "ours.onnx")
     assert (tmp_path / "ours.onnx").read_bytes() == (tmp_path / "stock.onnx").read_bytes()
 
@@ -246,7 +246,7 @@ def test_references_to_data_that_is_not_at_hand_are_kept(tmp_path, exported, mon
     if data == "with a namesake":
         (tmp_path / "model.onnx.data").write_bytes(bytes(1 << 20))
     program.save(folder / "stock.onnx")
-    with served_by("onnx", calls=1):
+    with served_by("onnx_save", calls=1):
         program.save(folder / "ours.onnx")
     assert (folder / "ours.onnx").read_bytes() == (folder / "stock.onnx").read_bytes()
 
@@ -261,7 +261,7 @@ def test_a_short_data_file_is_named_and_nothing_is_replaced(tmp_path, exported):
 
 
 def test_a_text_format_is_left_to_stock(tmp_path, exported):
-    with served_by("onnx", calls=0, fallbacks=1):
+    with served_by("onnx_save", calls=0, fallbacks=1):
         exported[0].save(tmp_path / "model.json")
     assert onnx.load(tmp_path / "model.json") == exported[0].model_proto
 
@@ -291,7 +291,7 @@ def test_threads_may_save_and_read_one_program():
     expected, interval = content(1), sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     try:
-        with served_by("onnx"), concurrent.futures.ThreadPoolExecutor(3) as pool:
+        with served_by("onnx_save"), concurrent.futures.ThreadPoolExecutor(3) as pool:
             assert set(pool.map(content, range(24))) == {expected}
     finally:
         sys.setswitchinterval(interval)

@@ -164,7 +164,7 @@ def assert_same_bytes(make, **options):
 
     export()  # the first compilation of a class gives it other names than later ones do
     expected = export()
-    with served_by("onnx", calls=1):
+    with served_by("torchscript_export", "torchscript_inference", calls=1):
         assert export() == expected
     return expected
 
@@ -230,7 +230,7 @@ def test_destinations(tmp_path):
     paths = [tmp_path / name for name in ("text.onnx", "ü. x.onnx", "opened", "unbuffered")]
     memory, collector = io.BytesIO(), Collector()
     with (
-        served_by("onnx", calls=6),
+        served_by("torchscript_export", calls=6),
         paths[2].open("wb") as opened,
         paths[3].open("wb", buffering=0) as unbuffered,
     ):
@@ -244,7 +244,7 @@ def test_destinations(tmp_path):
 def test_the_weights_are_left_as_they_were():
     model, inputs = transformer()
     before = copy.deepcopy(model.state_dict())
-    with served_by("onnx"):
+    with served_by("torchscript_export", "torchscript_equal_weights"):
         traced_bytes(model, inputs)
     for name, weight in model.state_dict().items():
         assert torch.equal(weight, before[name])
@@ -257,5 +257,5 @@ def test_a_lazy_sign_reaches_the_file(side):
     for weight in (imaginary, torch.randn(side, side)._neg_view()):
         assert weight.is_neg()
         model, inputs = Computed(lambda m, x: x @ m.w, w=weight), (torch.randn(2, side),)
-        with served_by("onnx"):
+        with served_by("torchscript_export"):
             assert_computes(traced_bytes(model, inputs), model, inputs)

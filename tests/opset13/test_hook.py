@@ -47,7 +47,7 @@ def test_has_stocks_name_and_signature(name):
 
 def test_no_function_of_stocks_module_runs():
     files = set()
-    with served_by("opset13"):
+    with served_by("opset13_rules"):
         sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
         try:
             for case in examples.KEPT:
@@ -81,14 +81,14 @@ def test_sum_refuses_an_unknown_form():
 @pytest.mark.parametrize("opset", range(13, 21))
 def test_later_opsets_inherit(opset):
     case = examples.traced("x.softmax(0), torch.norm(y, keepdim=True)", (), (2, 3), opset=opset)
-    with served_by("opset13"):
+    with served_by("opset13_rules", "opset13_vector_norm"):
         oracle.assert_right(case, oracle.export(case))
 
 
 @pytest.mark.parametrize("opset", range(7, 13))
 def test_earlier_opsets_keep_their_bytes(opset):
     case = examples.traced("(x.softmax(-1) + 1).sum(0).split(2)", (2, 5), opset=opset, probed=False)
-    with served_by("opset13"):
+    with served_by("opset13_nodes", "opset13_look_up", "opset13_signatures", "opset13_value_names"):
         model = oracle.export(case)
     assert model == oracle.export(case)
 
@@ -103,7 +103,7 @@ def test_stocks_helpers_reach_ours(monkeypatch):
 
     torch.onnx.register_custom_op_symbolic("aten::relu", symbolic, 13)
     try:
-        with served_by("opset13"):
+        with served_by("opset13_rules"):
             oracle.export(examples.traced("x.relu()", (2, 3), probed=False))
     finally:
         torch.onnx.unregister_custom_op_symbolic("aten::relu", 13)
@@ -144,12 +144,15 @@ def test_unpatch_puts_back_the_same_objects():
     assert snapshot() == before
 
 
-def test_declines_when_a_seam_has_changed(monkeypatch):
+def test_a_hook_whose_host_has_changed_declines_alone(monkeypatch):
     monkeypatch.setattr(jit_utils, "_add_op", lambda context, kind: None)
     with pytest.warns(RuntimeWarning, match="leaves this to stock"):
         lowerkit.patch("opset13")
-    assert lowerkit.status()["opset13"].state == "declined"
-    assert stock.softmax is FUNCTIONS["softmax"]
+    status = lowerkit.status()["opset13"]
+    states = {name: hook.state for name, hook in status.hooks.items()}
+    assert states == dict.fromkeys(states, "active") | {"opset13_nodes": "declined"}
+    assert status.declined == f"opset13_nodes: {status.hooks['opset13_nodes'].reason}"
+    assert stock.softmax is not FUNCTIONS["softmax"]
 
 
 def test_our_module_may_be_what_imports_the_host():
@@ -172,7 +175,7 @@ def test_each_graph_is_linted_once_and_a_symbolic_may_ask_for_more(monkeypatch):
 
     torch.onnx.register_custom_op_symbolic("aten::relu", symbolic, 13)
     try:
-        with served_by("opset13"):
+        with served_by("opset13_lint"):
             oracle.export(examples.traced("x.relu()", (2,), probed=False))
     finally:
         torch.onnx.unregister_custom_op_symbolic("aten::relu", 13)
@@ -191,7 +194,7 @@ def test_a_constant_list_of_tensors_is_still_taken_apart():
             return x + self.parts[int(y)]
 
     arguments = torch.ones(2), torch.tensor(1)
-    with served_by("opset13"):
+    with served_by("opset13_constant_lists"):
         model = oracle.export_module(jit.script(Joins()), arguments)
     assert "SequenceConstruct" in operators_of(model)
     assert model == oracle.export_module(jit.script(Joins()), arguments)

@@ -61,7 +61,7 @@ CALLS = {
 @pytest.mark.parametrize("on_block", [True, False], ids=["block", "graph"])
 @pytest.mark.parametrize("name", CALLS)
 def test_op_does_what_stocks_does(name, on_block):
-    with served_by("opset13"):
+    with served_by("opset13_nodes"):
         ours = outcome(CALLS[name], on_block)
     assert ours == outcome(CALLS[name], on_block)
 
@@ -76,7 +76,10 @@ def test_a_direct_caller_may_give_python_values():
 
 def test_an_input_of_none_is_refused():
     g, x = new_context()
-    with served_by("opset13"), pytest.raises(TypeError, match="an input of onnx::Add is None"):
+    with (
+        served_by("opset13_nodes"),
+        pytest.raises(TypeError, match="an input of onnx::Add is None"),
+    ):
         g.op("Add", x, None)
 
 

@@ -16,7 +16,7 @@ def test_a_layer_computes_what_eager_does(kind, seed):
         model, shape = layers.draw_model(kind, seed)
         x = torch.randn(3, *shape)
         expected, stock = model(x).numpy(), layers.export(model, shape)
-        with served_by("opset13"):
+        with served_by("opset13_rules"):
             ours = layers.export(model, shape)
     (result,) = oracle.run(oracle.load(ours), {"x": x})
     assert result.shape == expected.shape

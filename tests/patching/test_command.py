@@ -4,10 +4,14 @@ import zipfile
 import pytest
 
 import lowerkit
+from lowerkit import _hooks
 from support import python
 from support.hosts import TARGETS
 
-IDLE = "lowerkit: accelerated nothing; fell back on nothing\n"
+IDLE = (
+    "lowerkit: accelerated nothing (this process imported neither torch nor onnxruntime); "
+    "fell back on nothing\n"
+)
 
 SCRIPTS = {
     "surroundings": """
@@ -115,8 +119,22 @@ def test_status_names_the_package_that_is_missing():
     assert "cannot import onnxruntime" in helper
 
 
-def test_status_shows_every_target_active_with_the_real_hosts():
-    result = run("status")
-    lines = [line.partition("untested with")[0].split() for line in result.stdout.splitlines()[1:]]
-    assert [line for line in lines if line[0] in TARGETS] == [[name, "active"] for name in TARGETS]
-    assert all(len(line) > 2 and line[1] != "active" for line in lines if line[0] not in TARGETS)
+def test_status_shows_every_target_and_hook_active_with_the_real_hosts():
+    rows = [line.split(maxsplit=2) for line in run("status", "--hooks").stdout.splitlines()[1:]]
+    shown = {name: (state, text) for name, state, text in rows}
+    for target, status in lowerkit.status().items():
+        assert shown[target][1].startswith(_hooks.TARGETS[target].covers)
+        assert (shown[target][0] == "active") == (target in TARGETS)
+        for name, hook in status.hooks.items():
+            assert hook.description
+            assert shown[name][1].startswith(hook.description)
+            assert shown[name][0] == "active" or target not in TARGETS
+    assert "onnx_save" not in run("status").stdout
+
+
+def test_an_idle_run_says_why(project):
+    (project / "job.py").write_text("import torch")
+    variables = {"LOWERKIT_SKIP": "map_loop"}
+    line = run("run", "--only", "map", "job.py", cwd=project, env=variables).stderr.splitlines()[-1]
+    assert re.match(r"lowerkit: accelerated nothing \(this process finished no export", line)
+    assert re.search(r"and onnx, opset13, .* were off, and LOWERKIT_SKIP is set\)", line)

@@ -1,6 +1,7 @@
 import importlib
 import inspect
 import io
+import pickle
 import sys
 import warnings
 from unittest import mock
@@ -12,6 +13,7 @@ import lowerkit
 from lowerkit._patching import switches
 from support import output_of
 from support.hosts import TARGETS, needs
+from support.onnx_files import layers, traced_bytes
 
 EXPORTER = "torch.onnx._internal.torchscript_exporter.utils"
 LISTING = "_dispatch_get_registrations_for_dispatch_key"
@@ -62,7 +64,7 @@ def test_unpatch_puts_back_the_very_same_objects(target):
 
 @needs("executorch", "its backend is the second target")
 @pytest.mark.parametrize("order", [1, -1])
-def test_targets_that_share_a_seam_are_undone_in_any_order(order):
+def test_targets_that_share_a_hook_are_undone_in_any_order(order):
     for hook in TARGETS["onnx"] + TARGETS["arm"]:
         importlib.import_module(hook.host)
     with lowerkit.patched():
@@ -132,7 +134,7 @@ def test_import_loads_no_host_and_a_later_host_is_patched():
     assert output_of(code).splitlines() == expected
 
 
-def test_a_changed_seam_declines_with_one_warning(monkeypatch):
+def test_a_changed_host_declines_with_one_warning(monkeypatch):
     expected = export()
     host = sys.modules[EXPORTER]
     stock = host._export
@@ -166,3 +168,89 @@ def test_another_librarys_patch_of_the_file_step_gets_the_real_model(monkeypatch
     assert seen[0] > 64 * 64 * 4
     assert (after.calls, after.fallbacks) == (before.calls, before.fallbacks + 1)
     assert "another library has replaced _export_file" in after.fallback_reasons
+
+
+def test_a_shared_hook_is_installed_once_and_stays_while_any_target_has_it():
+    host = importlib.import_module("torch.onnx._internal.exporter._torchlib.ops.hop")
+    stock = host.call_op
+    lowerkit.patch("onnx", "map")
+    assert host.call_op.__wrapped__ is stock
+    lowerkit.unpatch("onnx")
+    assert lowerkit.status()["map"].hooks["body_versions"].state == "active"
+    lowerkit.unpatch("map")
+    assert host.call_op is stock
+
+
+def test_a_hook_that_fails_to_apply_declines_and_its_host_still_imports():
+    code = """
+        import warnings, lowerkit
+        from lowerkit._hooks.contract import chain
+        write = chain.attribute
+
+        def attribute(owner, name):
+            slot = write(owner, name)
+            return slot._replace(write=lambda _: 1 / 0) if name == "__code__" else slot
+
+        import lowerkit._hooks.contract as contract
+        contract.attribute = attribute
+        lowerkit.patch("map")
+        with warnings.catch_warnings(record=True) as caught:
+            import torch
+        print([str(each.message) for each in caught if "lowerkit" in str(each.message)])
+        from torch._higher_order_ops.map import map_dense, map_impl
+        print(map_dense in map_impl.py_kernels.values(), lowerkit.status()["map"].state)
+    """
+    assert output_of(code).splitlines() == [
+        "['lowerkit leaves this to stock: map_loop: torch: division by zero']",
+        "True declined",
+    ]
+
+
+def test_the_spec_of_a_host_that_is_not_imported_yet_can_be_copied():
+    code = """
+        import copy, importlib.util, lowerkit
+        lowerkit.patch()
+        print(copy.deepcopy(importlib.util.find_spec("torch")).name)
+    """
+    assert output_of(code) == "torch"
+
+
+def test_a_status_survives_pickling():
+    with lowerkit.patched("onnx"):
+        status = lowerkit.status()["onnx"]
+    copy = pickle.loads(pickle.dumps(status))
+    assert (copy, copy.hooks) == (status, status.hooks)
+    assert copy.hooks["onnx_save"].description.startswith("Streams the weights")
+
+
+@pytest.mark.parametrize("hook", [hook.name for hook in TARGETS["onnx"] + TARGETS["opset13"]])
+def test_any_one_hook_can_be_skipped(hook, monkeypatch):
+    expected = traced_bytes(*(example := layers()))
+    monkeypatch.setenv("LOWERKIT_SKIP", hook)
+    lowerkit.patch("onnx", "opset13")
+
+    def skipped():
+        return (lowerkit.status()["onnx"].hooks | lowerkit.status()["opset13"].hooks)[hook]
+
+    before = skipped()
+    assert before[:2] == ("off", "LOWERKIT_SKIP names it")
+    assert traced_bytes(*example) == expected
+    assert skipped() == before
+
+
+def test_a_targets_name_skips_the_hooks_that_it_owns(monkeypatch):
+    monkeypatch.setenv("LOWERKIT_SKIP", " opset13 , onnx_save,")
+    lowerkit.patch()
+    status = lowerkit.status()
+    assert status["opset13"][:2] == ("off", "LOWERKIT_SKIP names it")
+    assert (status["onnx"].state, status["onnx"].hooks["onnx_save"].state) == ("active", "off")
+
+
+def test_an_unknown_name_to_skip_warns_with_the_near_names(monkeypatch):
+    monkeypatch.setenv("LOWERKIT_SKIP", "onnx_safe,qqq")
+    monkeypatch.setattr(switches, "_warned", set())
+    with pytest.warns(RuntimeWarning) as caught:
+        lowerkit.patch("onnx")
+    near, far = (str(each.message) for each in caught)
+    assert "'onnx_safe', which is no hook; did you mean onnx_save" in near
+    assert "lowerkit status --hooks" in far

@@ -33,6 +33,11 @@ def no_earlier_warnings(monkeypatch):
     monkeypatch.setattr(switches, "_warned", set())
 
 
+def use_hooks(monkeypatch, *table):
+    for module in hooks, switches:
+        monkeypatch.setattr(module, "HOOKS", table)
+
+
 def export(path):
     torch.onnx.export(torch.nn.ReLU(), (torch.ones(2),), path, dynamo=False)
 
@@ -59,7 +64,10 @@ def test_the_guide_has_a_row_for_each_environment():
 def test_an_untested_release_is_served_and_named(version, untested, monkeypatch, tmp_path):
     export(tmp_path / "stock.onnx")
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    with warnings.catch_warnings(action="error", category=RuntimeWarning), served_by("opset13"):
+    with (
+        warnings.catch_warnings(action="error", category=RuntimeWarning),
+        served_by("opset13_nodes"),
+    ):
         export(tmp_path / "ours.onnx")
         state, reason, *_ = status = lowerkit.status()["opset13"]
         summary = _cli.summary()
@@ -70,9 +78,9 @@ def test_an_untested_release_is_served_and_named(version, untested, monkeypatch,
 
 
 def test_a_target_warns_once_however_many_of_its_hooks_decline(monkeypatch):
-    modules = [importlib.import_module(hook.host) for hook in hooks.TARGETS["onnx"]]
-    monkeypatch.setattr(modules[0], "_export", lambda: None)
-    monkeypatch.setattr(modules[2], "export_compat", lambda: None)
+    modules = {hook.name: importlib.import_module(hook.host) for hook in hooks.hooks_of("onnx")}
+    monkeypatch.setattr(modules["torchscript_export"], "_export", lambda: None)
+    monkeypatch.setattr(modules["onnx_export"], "export_compat", lambda: None)
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)("3.0.0"))
     with pytest.warns(RuntimeWarning, match="leaves this to stock") as caught:
         lowerkit.patch("onnx")
@@ -84,20 +92,20 @@ def test_a_target_warns_once_however_many_of_its_hooks_decline(monkeypatch):
 
 def test_a_module_that_has_moved_declines_with_a_warning(monkeypatch):
     importlib.import_module("torch.onnx")
-    moved = hooks.Hook("torch.onnx.moved.away", "install")
-    monkeypatch.setitem(hooks.TARGETS, "opset13", (*hooks.TARGETS["opset13"], moved))
+    use_hooks(monkeypatch, *hooks.HOOKS, hooks.Hook("moved", "torch.onnx.moved.away", "opset13"))
     with pytest.warns(RuntimeWarning, match="moved.away: this release has no such module"):
         lowerkit.patch("opset13")
     assert lowerkit.status()["opset13"].state == "active"
 
 
 def test_a_feature_that_the_host_has_dropped_declines_quietly(monkeypatch):
-    monkeypatch.setitem(hooks.TARGETS, "nnapi", (hooks.Hook("torch.backends.gone.x", "install"),))
+    others = [hook for hook in hooks.HOOKS if hook.owner != "nnapi"]
+    use_hooks(monkeypatch, *others, hooks.Hook("gone", "torch.backends.gone.x", "nnapi"))
     with warnings.catch_warnings(action="error"):
         lowerkit.patch("nnapi")
     status = lowerkit.status()["nnapi"]
     assert status.state == "declined"
-    assert status.declined == "torch.backends.gone.x: this release has no such module"
+    assert status.declined == "gone: torch.backends.gone.x: this release has no such module"
 
 
 def test_a_test_that_would_skip_with_the_pinned_hosts_is_refused():

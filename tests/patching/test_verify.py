@@ -165,3 +165,26 @@ def test_arm(tmp_path):
     result = python("-m", "lowerkit", "run", "--verify", EXAMPLES / "export_tosa.py", tmp_path)
     size = (tmp_path / "model.tosa").stat().st_size
     assert f"lowerkit: TOSA export: {AGREE} ({size:,} bytes)" in result.stderr
+
+
+def test_a_checker_gets_one_record_of_each_export(tmp_path):
+    code = """
+        import contextlib, lowerkit
+        from lowerkit._verify import exports
+
+        @contextlib.contextmanager
+        def checker(export):
+            yield
+            print(export.format, export.model is linear, export.args[0] is x, end=" ")
+            print(type(export.result).__name__, (export.files / "a.onnx").exists())
+
+        exports.checkers.append(checker)
+        lowerkit.patch("onnx")  # its hooks come later than those of --verify, and lie below them
+        torch.onnx.export(linear, (x,), "a.onnx", verbose=False).save("b.onnx")
+    """
+    result, lines = run(tmp_path / "out", code, "--verify", "--only", "map")
+    assert result.stdout.splitlines() == [
+        "ONNX True True ONNXProgram True",
+        "ONNX False True NoneType True",
+    ]
+    assert lines[2] == "verified 2 exports: 2 same as stock"

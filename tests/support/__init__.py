@@ -8,19 +8,28 @@ import sys
 import textwrap
 
 import lowerkit
+from lowerkit._hooks import HOOKS
+
+OWNERS = {hook.name: hook.owner for hook in HOOKS}
 
 
 @contextlib.contextmanager
-def served_by(target, *, calls=None, fallbacks=0):
-    """Patches the target, and asserts that its fast path ran inside the block."""
+def served_by(*hooks, calls=None, fallbacks=0):
+    """Patches the first hook's target, and asserts that each of the hooks ran inside the block.
+
+    `calls` and `fallbacks` are the target's. With `calls=0`, the hooks must have fallen back.
+    """
+    target = OWNERS[hooks[0]]
     with lowerkit.patched(target):
         before = lowerkit.status()[target]
         yield
         after = lowerkit.status()[target]
     assert (after.state, after.declined) == ("active", "")
     assert after.fallbacks - before.fallbacks == fallbacks, after.fallback_reasons
-    served = after.calls - before.calls
-    assert served > 0 if calls is None else served == calls
+    assert calls in (None, after.calls - before.calls)
+    count = "fallbacks" if calls == 0 else "calls"
+    for hook in hooks:
+        assert getattr(after.hooks[hook], count) > getattr(before.hooks[hook], count), hook
 
 
 def python(*arguments, env=None, **options):

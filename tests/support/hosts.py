@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from lowerkit import _hooks as hooks
+from lowerkit import _hooks
 
 PINS = dict(
     pin
@@ -41,4 +41,4 @@ def needs(requirement, because):
 
 _HOSTS = {"arm": "executorch", "nnapi": "torch<2.16"}
 # The targets whose host is here and has the feature. The others' folders are not collected.
-TARGETS = {name: t for name, t in hooks.TARGETS.items() if has(_HOSTS.get(name, "torch"))}
+TARGETS = {t: _hooks.hooks_of(t) for t in _hooks.TARGETS if has(_HOSTS.get(t, "torch"))}

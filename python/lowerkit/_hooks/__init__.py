@@ -1,48 +1,89 @@
-"""The only code that assigns into a host. There is one file for each target."""
+"""The table of hooks and targets. Hooks are the only code that assigns into a host.
+
+A hook is one file. The file's name is the hook's name, and the first line of its docstring is the
+description that users see. It defines `install(host, patch)`; see `contract`.
+"""
 
 from typing import NamedTuple
 
 
 class Hook(NamedTuple):
-    """Once the module `host` is imported, `installer` in the target's file gets it and a Patch."""
+    path: str  # of its file, below this package
+    host: str  # the module whose import installs it
+    targets: str  # those that turn it on. The first owns it, and counts its calls as its own
 
-    host: str
-    installer: str
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+    @property
+    def owner(self) -> str:
+        return self.targets.partition(" ")[0]
 
 
-_BODY_VERSIONS = Hook("torch.onnx._internal.exporter._torchlib.ops.hop", "install_body_versions")
+class Target(NamedTuple):
+    covers: str
+    includes: tuple[str, ...] = ()  # other targets, whose hooks it also turns on
 
-TARGETS: dict[str, tuple[Hook, ...]] = {
-    "onnx": (
-        Hook("torch.onnx._internal.torchscript_exporter.utils", "install_torchscript"),
-        Hook("torch.onnx._internal.exporter._onnx_program", "install_save"),
-        Hook("torch.onnx._internal.exporter._compat", "install_export"),
-        Hook("torch.onnx._internal.exporter._core", "install_lowerings"),
-        Hook("torch.onnx._internal.exporter._capture_strategies", "install_call_stacks"),
-        Hook("onnxscript.rewriter._rewrite_rule", "install_rule_filter"),
-        Hook("torch.onnx._internal.exporter._decomp", "install_operator_scan"),
-        _BODY_VERSIONS,
-    ),
-    "opset13": (Hook("torch.onnx", "install"),),
-    # onnxruntime also puts its own folder on sys.path, and imports the module from there.
-    "onnx_helper": (
-        Hook("onnxruntime.transformers.dynamo_onnx_helper", "install"),
-        Hook("dynamo_onnx_helper", "install"),
-    ),
-    "arm": (
-        Hook("executorch.backends.arm.process_node", "install_nodes"),
-        Hook("executorch.backends.arm._passes.fuse_constant_ops_pass", "install_folding"),
-        Hook("executorch.backends.arm._passes.rewrite_conv_pass", "install_conv_folding"),
-        Hook("executorch.backends.arm._passes.fuse_equal_placeholders_pass", "install_merging"),
-        Hook("executorch.backends.arm.tosa.specification", "install_operator_scan"),
-    ),
-    "nnapi": (
-        Hook("torch.backends._nnapi.serializer", "install_serializer"),
-        Hook("torch.backends._nnapi.prepare", "install_prepare"),
-    ),
-    "map": (
-        Hook("torch", "install_loop"),
-        Hook("torch.onnx._internal.exporter._registration", "install_onnx"),
-        _BODY_VERSIONS,
-    ),
+
+TARGETS = {
+    "onnx": Target("both ONNX exporters, and saving", ("export",)),
+    "opset13": Target("operators of the dynamo=False exporter"),
+    "onnx_helper": Target("onnxruntime's DynamoOnnxHelper"),
+    "arm": Target("ExecuTorch's Arm backend and TOSA", ("export",)),
+    "nnapi": Target("conversion to NNAPI"),
+    "map": Target("torch's map operator"),
+    "export": Target("torch.export and run_decompositions"),
 }
+# Stands where a target does, for the hooks of `lowerkit run --verify`. Scripts cannot name it.
+WATCHING = "--verify"
+
+_DEFAULT = "torch.onnx._internal.exporter"
+_SCRIPT = "torch.onnx._internal.torchscript_exporter"
+_ARM = "executorch.backends.arm"
+_ORT = "onnxruntime.transformers"
+
+HOOKS = [
+    Hook("torch_export.capture_scope", "torch.export._trace", "export"),
+    Hook("torch_export.decomposition_scope", "torch.export.exported_program", "export"),
+    Hook("torch_export.call_stacks", "torch.export._trace", "export"),
+    Hook("torch_export.operator_scan", "torch._export.utils", "export"),
+    Hook("torch_onnx.onnx_export", f"{_DEFAULT}._compat", "onnx"),
+    Hook("torch_onnx.onnx_save", f"{_DEFAULT}._onnx_program", "onnx"),
+    Hook("torch_onnx.lowering_table", f"{_DEFAULT}._core", "onnx"),
+    Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),
+    Hook("onnxscript.rule_filter", "onnxscript.rewriter._rewrite_rule", "onnx"),
+    Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.opset13_rules", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_vector_norm", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_nodes", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_look_up", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_signatures", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_value_names", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_constant_lists", "torch.onnx", "opset13"),
+    Hook("torchscript.opset13_lint", "torch.onnx", "opset13"),
+    Hook("onnxruntime.helper_methods", f"{_ORT}.dynamo_onnx_helper", "onnx_helper"),
+    Hook("onnxruntime.helper_by_short_name", "dynamo_onnx_helper", "onnx_helper"),
+    Hook("executorch.arm_nodes", f"{_ARM}.process_node", "arm"),
+    Hook("executorch.arm_constant_folding", f"{_ARM}._passes.fuse_constant_ops_pass", "arm"),
+    Hook("executorch.arm_conv_folding", f"{_ARM}._passes.rewrite_conv_pass", "arm"),
+    Hook("executorch.arm_equal_weights", f"{_ARM}._passes.fuse_equal_placeholders_pass", "arm"),
+    Hook("executorch.executorch_scope", "executorch.exir.program._program", "arm"),
+    Hook("nnapi.nnapi_serialize", "torch.backends._nnapi.serializer", "nnapi"),
+    Hook("nnapi.nnapi_convert", "torch.backends._nnapi.prepare", "nnapi"),
+    Hook("higher_order_ops.map_loop", "torch", "map"),
+    Hook("higher_order_ops.map_to_onnx", f"{_DEFAULT}._registration", "map"),
+    Hook("torch_onnx.watch_onnx", "torch.onnx", WATCHING),
+    Hook("executorch.watch_tosa", f"{_ARM}.tosa.backend", WATCHING),
+    Hook("nnapi.watch_nnapi_serialize", "torch.backends._nnapi.serializer", WATCHING),
+    Hook("nnapi.watch_nnapi_convert", "torch.backends._nnapi.prepare", WATCHING),
+]
+
+
+def hooks_of(target: str) -> list[Hook]:
+    """The target's own hooks and shared ones, and then those of the targets that it includes."""
+    hooks = [hook for hook in HOOKS if target in hook.targets.split()]
+    included = TARGETS[target].includes if target in TARGETS else ()
+    return hooks + [hook for other in included for hook in hooks_of(other)]

@@ -32,7 +32,8 @@ class _ReportingLoader:
         self._report = report
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
+        # A copy has no `_loader` until it is filled, and must not ask itself for one.
+        return getattr(object.__getattribute__(self, "_loader"), name)
 
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader

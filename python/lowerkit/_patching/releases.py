@@ -15,6 +15,7 @@ TESTED: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "nnapi": {"torch": ("2.9.1", "2.13.0", "2.14.1")},
     "map": {"torch": _TORCH},
+    "export": {"torch": _TORCH},
 }
 
 # Where a package's module has another name.

@@ -7,8 +7,9 @@ nearly all are the same as for the node before.
 import traceback
 from types import CodeType, FrameType
 
-# The code is kept beside its summary, so that its id is not used again.
-KnownFrames = dict[tuple[int, int], tuple[traceback.FrameSummary, CodeType]]
+
+class KnownFrames(dict[tuple[int, int], tuple[traceback.FrameSummary, CodeType]]):
+    """By a code's id and instruction. The code is kept, so that its id is not used again."""
 
 
 class CallStack:

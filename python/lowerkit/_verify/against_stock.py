@@ -6,22 +6,18 @@ does, and whatever it does to them is gone with the child.
 
 import collections
 import contextlib
-import contextvars
 import os
 import random
 import signal
 import sys
-import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Literal, NoReturn, TypeVar
+from typing import Literal, NoReturn
 
-from lowerkit._hooks.seams import export_lock, setting
-from lowerkit._patching import switches
+from lowerkit._verify.exports import Export
 from lowerkit._wording import as_line, counted, say
 
-Result = TypeVar("Result")
 Verdict = Literal["same", "different", "unverified"]
 
 _BLOCK = 1 << 20
@@ -30,16 +26,6 @@ _PHRASES: dict[Verdict, str] = {
     "different": "the bytes DIFFER from stock's",
     "unverified": "not verified",
 }
-
-_verdicts: collections.Counter[Verdict] = collections.Counter()
-_is_inside = contextvars.ContextVar("is_inside", default=False)
-
-
-def summary() -> str:
-    same, different, unverified = (_verdicts[verdict] for verdict in _PHRASES)
-    line = f"verified {counted(same + different, 'export')}: {same} same as stock"
-    line += f", {different} different" if different else ""
-    return as_line(line + (f"; {unverified} not verified" if unverified else ""))
 
 
 def _be_stock(export: Callable[[Path], object], folder: Path, failure: Path) -> NoReturn:
@@ -51,7 +37,6 @@ def _be_stock(export: Callable[[Path], object], folder: Path, failure: Path) -> 
         sys.stdout = sys.stderr = open(silence, "w", errors="ignore")  # noqa: SIM115
         # OpenMP's threads are not in the child, and it would wait for them for ever.
         sys.modules["torch"].set_num_threads(1)
-        switches.unpatch()
         export(folder)
         code = 0
     except BaseException as error:
@@ -124,37 +109,33 @@ def _compare(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
     return "same", counted(sum(file.stat().st_size for file in files), "byte")
 
 
-def is_inside() -> bool:
-    """An export that is a step of another is compared as part of that one."""
-    return _is_inside.get()
+class StockChecker:
+    """The checker of `--verify`. `become_stock` turns every target off, and runs in the child."""
 
+    def __init__(self, become_stock: Callable[[], object]) -> None:
+        self._become_stock = become_stock
+        self._verdicts: collections.Counter[Verdict] = collections.Counter()
 
-def verify(
-    label: str,
-    stock: Callable[[Path], object],
-    ours: Callable[[Path], Result],
-    gather: Callable[[Result, Path], Path],
-) -> Result:
-    """Returns what `ours` does. Each callable gets an empty folder, which `stock` must fill.
+    @contextlib.contextmanager
+    def check(self, export: Export) -> Iterator[None]:
+        def repeat(folder: Path) -> None:
+            self._become_stock()
+            export.call.repeat(folder)
 
-    `gather` has the same one as `ours`, and returns the folder that holds our files.
-    """
-    with (
-        export_lock(),  # or the child would inherit half of another thread's export
-        tempfile.TemporaryDirectory(prefix="lowerkit-") as scratch,
-        setting(_is_inside, True),
-    ):
-        stock_folder, our_folder = Path(scratch, "stock"), Path(scratch, "ours")
-        stock_folder.mkdir()
-        our_folder.mkdir()
-        failure = _run_stock(stock, stock_folder)
-        result = ours(our_folder)
+        stock_folder = export.new_folder()
+        failure = _run_stock(repeat, stock_folder)
+        yield
         verdict: Verdict = "unverified"
         try:
             if not (detail := failure):
-                verdict, detail = _compare(stock_folder, gather(result, our_folder))
+                verdict, detail = _compare(stock_folder, export.files)
         except Exception as error:  # the export itself has succeeded
             detail = f"{type(error).__name__}: {error}"
-    _verdicts[verdict] += 1
-    say(as_line(f"{label}: {_PHRASES[verdict]} ({detail})"))
-    return result
+        self._verdicts[verdict] += 1
+        say(as_line(f"{export.label}: {_PHRASES[verdict]} ({detail})"))
+
+    def summary(self) -> str:
+        same, different, unverified = (self._verdicts[verdict] for verdict in _PHRASES)
+        line = f"verified {counted(same + different, 'export')}: {same} same as stock"
+        line += f", {different} different" if different else ""
+        return as_line(line + (f"; {unverified} not verified" if unverified else ""))

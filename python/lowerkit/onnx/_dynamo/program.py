@@ -111,11 +111,6 @@ def _stubbed(
                 stub.value.const_value = stub.tensor
 
 
-def holds_stubs(model: Any) -> bool:
-    with _stubs_lock:  # another thread's stubs come and go
-        return any(isinstance(value.const_value, _Stub) for value in Contents(model).weights)
-
-
 def why_stock_must_save(contents: Contents, destination: object) -> str | None:
     if not hasattr(ir.Tensor, "tofile"):  # it would put our stubs into a data file
         return "onnx-ir is older than 0.1.11"

@@ -1,4 +1,4 @@
-"""The `onnx_helper` target: onnxruntime's DynamoOnnxHelper.
+"""Gives onnxruntime's DynamoOnnxHelper our edits, and `load` and `save`.
 
 The class stays and its methods change, which also reaches subclasses and earlier imports of it.
 """
@@ -9,13 +9,20 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from lowerkit._hooks.seams import Patch, SeamError, require_mentions
+from lowerkit._hooks.contract import (
+    Patch,
+    UnknownHostError,
+    attribute,
+    require_fingerprint,
+    require_mentions,
+)
 from lowerkit.onnx._editor.model_view import ModelView
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
 
 _ADDED = ("load", "save", "load_weights")
 # It only calls remove_function, where it is counted.
 _LEFT = ("remove_lm_head_layer",)
+_FINGERPRINTS = {"f302914119": "onnxruntime 1.18 to 1.20", "98dba232ae": "onnxruntime 1.21 to 1.32"}
 
 
 def _parameters(function: Callable[..., Any]) -> list[tuple[str, object]]:
@@ -28,7 +35,7 @@ def _counted(patch: Patch, name: str) -> object:
     @functools.wraps(ours)
     def serve(*args: Any, **kwargs: Any) -> Any:
         result = ours(*args, **kwargs)
-        patch.tally.count_call()
+        patch.count_call()
         return result
 
     is_static = isinstance(vars(DynamoOnnxHelper)[name], staticmethod)
@@ -41,15 +48,13 @@ def install(host: ModuleType, patch: Patch) -> None:
     public = [name for name in vars(DynamoOnnxHelper) if not name.startswith("_")]
     for name in [n for n in public if n in vars(stock) and n not in _LEFT]:
         if name in _ADDED:
-            raise SeamError(f"DynamoOnnxHelper has a {name} of its own")
+            raise UnknownHostError(f"DynamoOnnxHelper has a {name} of its own")
         if _parameters(getattr(stock, name)) != _parameters(getattr(DynamoOnnxHelper, name)):
-            raise SeamError(f"DynamoOnnxHelper.{name} takes other parameters than expected")
-        patch.replace(stock, name, _counted(patch, name))
+            raise UnknownHostError(f"DynamoOnnxHelper.{name} takes other parameters than expected")
+        patch.put(attribute(stock, name), _counted(patch, name))
+    require_fingerprint(host, ["DynamoOnnxHelper"], _FINGERPRINTS)
     for name in _ADDED:
-        patch.change(
-            functools.partial(setattr, stock, name, vars(DynamoOnnxHelper)[name]),
-            functools.partial(delattr, stock, name),
-        )
+        patch.put(attribute(stock, name), vars(DynamoOnnxHelper)[name])
 
     def initialize(original: Callable[..., None], helper: Any, *args: Any, **kwargs: Any) -> None:
         original(helper, *args, **kwargs)

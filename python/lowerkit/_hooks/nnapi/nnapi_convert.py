@@ -1,4 +1,4 @@
-"""The `nnapi` target: convert_model_to_nnapi, and stock's serialize_model."""
+"""Serves `convert_model_to_nnapi` with the lowering in C."""
 
 import sys
 from collections.abc import Callable
@@ -7,20 +7,21 @@ from typing import Any
 
 import torch
 
-from lowerkit._hooks.seams import Patch, require_mentions, require_parameters
+from lowerkit._hooks.contract import Patch, attribute, require_mentions, require_parameters
+from lowerkit._hooks.nnapi.nnapi_serialize import EXTENDED, require_known_serializer
 from lowerkit.nnapi import serializer
 from lowerkit.nnapi._convert import extensions
 
 _SERIALIZER = "torch.backends._nnapi.serializer"
-_EXTENDED = "stock's serializer was subclassed or changed"
 
 
-def install_prepare(host: ModuleType, patch: Patch) -> None:
+def install(host: ModuleType, patch: Patch) -> None:
     require_parameters(host.convert_model_to_nnapi, "model", "inputs")
     require_parameters(host.process_for_nnapi, "model", "inputs", "serializer", "return_shapes")
     require_parameters(host._NnapiSerializer, "config", "use_int16_for_qint16")
     require_parameters(host._NnapiSerializer.serialize_model, "self", "model", "inputs")
     require_mentions(host.process_for_nnapi, ["_NnapiSerializer", "serialize_model", "freeze"])
+    require_known_serializer(sys.modules[_SERIALIZER])
 
     stock_class = host._NnapiSerializer
 
@@ -37,36 +38,16 @@ def install_prepare(host: ModuleType, patch: Patch) -> None:
                 and not extensions.overrides_in([*vars(self), *vars(Serializer)])
                 and extensions.is_pristine(stock_class, sys.modules[_SERIALIZER])
             ):
-                patch.tally.count_fallback(_EXTENDED)
+                patch.count_fallback(EXTENDED)
                 return super().serialize_model(*args, **kwargs)
             ours = serializer._NnapiSerializer(self._lowerkit_config, self.use_int16_for_qint16)
             serialized = ours.serialize_model(*args, **kwargs)
-            patch.tally.count_call()
+            patch.count_call()
             return serialized
 
     def convert(stock: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kw: Any) -> Any:
         # Given a bare tensor, stock makes a module with one parameter for each of its rows.
         return stock(model, [inputs] if isinstance(inputs, torch.Tensor) else inputs, *args, **kw)
 
-    patch.replace(host, "_NnapiSerializer", Serializer)
+    patch.put(attribute(host, "_NnapiSerializer"), Serializer)
     patch.wrap(host, "convert_model_to_nnapi", convert)
-
-
-def install_serializer(host: ModuleType, patch: Patch) -> None:
-    require_parameters(
-        host.serialize_model, "module", "inputs", "config", "return_shapes", "use_int16_for_qint16"
-    )
-
-    def serialize(stock: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        if not extensions.is_pristine(host._NnapiSerializer, host):
-            patch.tally.count_fallback(_EXTENDED)
-            return stock(module, *args, **kwargs)
-        # Stock can convert an unfrozen module that has no submodules.
-        if not serializer.is_frozen(module):
-            patch.tally.count_fallback("the module is not frozen")
-            return stock(module, *args, **kwargs)
-        serialized = serializer.serialize_model(module, *args, **kwargs)
-        patch.tally.count_call()
-        return serialized
-
-    patch.wrap(host, "serialize_model", serialize)

@@ -1,0 +1,100 @@
+"""`lowerkit run`."""
+
+import argparse
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import lowerkit
+from lowerkit._cli import launcher
+from lowerkit._hooks import TARGETS, WATCHING
+from lowerkit._patching import switches
+from lowerkit._wording import as_line, counted, say
+
+
+def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
+    if not any(host in sys.modules for host in ("torch", "onnxruntime")):
+        return "this process imported neither torch nor onnxruntime"
+    causes = ["this process finished no export that lowerkit serves"]
+    if off := [name for name, status in statuses.items() if status.state == "off"]:
+        causes.append(f"{', '.join(off)} {'was' if len(off) == 1 else 'were'} off")
+    hooks = [hook for status in statuses.values() for hook in status.hooks.values()]
+    if any(hook.reason == switches.SKIPPED for hook in hooks):
+        causes.append("LOWERKIT_SKIP is set")
+    return ", and ".join(causes)
+
+
+def summary() -> str:
+    """One line on what was accelerated and what fell back."""
+    served, left, statuses = [], [], lowerkit.status()
+    for name, status in statuses.items():
+        if status.calls:
+            caveat = f", untested with {status.untested}" if status.untested else ""
+            served.append(f"{name} ({counted(status.calls, 'call')}{caveat})")
+        for reason, count in status.fallback_reasons.items():
+            left.append(f"{name} ({counted(count, 'call')}: {reason})")
+        if status.declined:
+            left.append(f"{name} ({status.declined})")
+    accelerated = ", ".join(served) or f"nothing ({_why_idle(statuses)})"
+    return as_line(f"accelerated {accelerated}; fell back on {', '.join(left) or 'nothing'}")
+
+
+def _say_at_exit(line: Callable[[], str]) -> None:
+    """The first line that is registered is the last to be said."""
+    process = os.getpid()  # a forked child inherits exit handlers
+    atexit.register(lambda: say(line()) if os.getpid() == process else None)
+
+
+def _start_verifying() -> None:
+    from lowerkit._verify import exports
+    from lowerkit._verify.against_stock import StockChecker
+
+    checker = StockChecker(become_stock=lowerkit.unpatch)
+    exports.checkers.append(checker.check)
+    switches.hold([WATCHING])
+    _say_at_exit(checker.summary)
+
+
+def _run(options: argparse.Namespace) -> int:
+    words = options.words[options.words[:1] == ["--"] :]
+    if options.module is not None:
+        words = options.module + words
+    if not words:
+        options.parser.error("give a script, or -m and a module")
+    if options.verify and not hasattr(os, "fork"):
+        options.parser.error("--verify runs stock in a forked process, and this system has no fork")
+    if options.no_progress:
+        lowerkit.set_progress(False)
+    lowerkit.patch(*options.only)
+    _say_at_exit(summary)
+    if options.verify:
+        _start_verifying()
+    run = launcher.run_script if options.module is None else launcher.run_module
+    return run(words[0], words[1:])
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a script with lowerkit patched in",
+        usage="lowerkit run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        choices=list(TARGETS),
+        help="patch only this target; may be repeated",
+    )
+    parser.add_argument(
+        "--verify",
+        action="store_true",
+        help="have stock repeat each export, and report whether the bytes agree",
+    )
+    parser.add_argument("--no-progress", action="store_true", help="show no progress bars")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(handle=_run, parser=parser)

@@ -1,0 +1,1 @@
+"""Hooks on ExecuTorch and its backends."""

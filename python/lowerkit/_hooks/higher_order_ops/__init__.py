@@ -1,0 +1,1 @@
+"""Hooks on torch's control-flow operators."""

@@ -1,0 +1,1 @@
+"""Hooks on torch.backends._nnapi."""

@@ -1,0 +1,1 @@
+"""Hooks on onnxruntime's Python tools."""

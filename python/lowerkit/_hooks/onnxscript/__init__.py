@@ -1,0 +1,1 @@
+"""Hooks on onnxscript and onnx-ir, which the default exporter builds its model with."""

@@ -1,0 +1,17 @@
+"""The counts of a hook or a target."""
+
+import collections
+
+
+class Tally:
+    """How many calls were served, and how many were left to stock, by reason.
+
+    There is no lock: some hooks count every node, and CPython does not switch threads inside `+=`
+    on an integer attribute.
+    """
+
+    __slots__ = ("calls", "fallbacks")
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self.fallbacks: collections.defaultdict[str, int] = collections.defaultdict(int)

@@ -1,0 +1,1 @@
+"""Hooks on torch.export, and on the FX tracer below it."""

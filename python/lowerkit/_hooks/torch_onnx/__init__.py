@@ -1,0 +1,1 @@
+"""Hooks on torch.onnx and its default exporter."""
