@@ -8,8 +8,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lowerkit import _moved
-from lowerkit._patching.state import HookStatus, TargetStatus
-from lowerkit._patching.switches import patch, patched, status, unpatch
 from lowerkit.errors import MapError, ModelTooLargeError, UnreadableTensorError
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
@@ -33,18 +31,29 @@ __all__ = [
     "unpatch",
 ]
 
+# These are imported when they are first used.
+_HOMES = {
+    name: f"lowerkit.{module}"
+    for module, names in {
+        "_patching.state": ["HookStatus", "TargetStatus"],
+        "_patching.switches": ["patch", "patched", "status", "unpatch"],
+        "_weights.tensor": ["pack", "to_numpy"],
+    }.items()
+    for name in names
+}
+
 if TYPE_CHECKING:
+    from lowerkit._patching.state import HookStatus, TargetStatus
+    from lowerkit._patching.switches import patch, patched, status, unpatch
     from lowerkit._weights.tensor import pack, to_numpy
 else:
 
     def __getattr__(name: str) -> Any:
         if moved := _moved.new_path(f"lowerkit.{name}"):
             return importlib.import_module(moved)
-        if name not in __all__:
+        if name not in _HOMES:
             raise AttributeError(f"module 'lowerkit' has no attribute {name!r}")
-        from lowerkit._weights import tensor
-
-        globals()[name] = getattr(tensor, name)
+        globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
         return globals()[name]
 
     def __dir__() -> list[str]:
