@@ -108,6 +108,16 @@ def test_a_feature_that_the_host_has_dropped_declines_quietly(monkeypatch):
     assert status.declined == "gone: torch.backends.gone.x: this release has no such module"
 
 
+def test_a_hook_for_newer_releases_stays_off_without_a_warning(monkeypatch):
+    newer = hooks.Hook("newer", "torch", "map", since="torch 99.1")
+    use_hooks(monkeypatch, *hooks.HOOKS, newer)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        lowerkit.patch("map")
+    status = lowerkit.status()["map"]
+    assert (status.state, status.declined) == ("active", "")
+    assert status.hooks["newer"][:2] == ("off", "it needs torch 99.1 or later")
+
+
 def test_a_test_that_would_skip_with_the_pinned_hosts_is_refused():
     with pytest.raises(AssertionError, match="would skip"):
         hosts.needs("torch>=99", "of the future")

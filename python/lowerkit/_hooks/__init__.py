@@ -11,6 +11,7 @@ class Hook(NamedTuple):
     path: str  # of its file, below this package
     host: str  # the module whose import installs it
     targets: str  # those that turn it on. The first owns it, and counts its calls as its own
+    since: str = ""  # such as "torch 2.13". With an older release it stays off, and does not warn
 
     @property
     def name(self) -> str:

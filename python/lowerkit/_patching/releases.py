@@ -1,6 +1,7 @@
 """The releases of its hosts that each target was tested with. `make matrix` runs those tests."""
 
 import functools
+import re
 import sys
 
 _TORCH = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
@@ -41,3 +42,12 @@ def untested(target: str) -> list[str]:
             if version.partition("+")[0] not in releases:  # as in 2.13.0+cpu
                 found.append(f"{package} {version}")
     return found
+
+
+def is_older_than(release: str) -> bool:
+    """Whether the installed package is older than a release such as "torch 2.13"."""
+    package, least = release.split()
+    found, wanted = (
+        list(map(int, re.findall(r"\d+", v)[:3])) for v in (_installed(package), least)
+    )
+    return bool(found) and found < wanted

@@ -28,6 +28,7 @@ _lock = threading.RLock()
 # For each target, one token for patch() and one for each patched() block that is open.
 _holders: collections.defaultdict[str, set[object]] = collections.defaultdict(set)
 _skipped: set[str] = set()
+_too_new: set[Hook] = set()  # for the installed release of their host
 # A hook that a target wants is in one of the next two, or is waiting for its host.
 _patches: "dict[Hook, Patch]" = {}
 _refusals: dict[Hook, str] = {}
@@ -37,6 +38,7 @@ _warned: set[str] = set()
 
 def _wanted() -> list[Hook]:
     hooks = {hook for target, holders in _holders.items() if holders for hook in hooks_of(target)}
+    hooks -= _too_new
     return [hook for hook in HOOKS if hook in hooks and hook.name not in _skipped]
 
 
@@ -66,6 +68,9 @@ def _decline(hook: Hook, cause: str) -> None:
 def _install(hook: Hook, host: ModuleType) -> None:
     from lowerkit._hooks.contract import Patch
 
+    if hook.since and releases.is_older_than(hook.since):
+        _too_new.add(hook)
+        return
     patch = Patch(_tallies[hook], _tallies[hook.owner])
     try:
         # Planning imports modules, so it must not hold the lock: a thread that is importing one of
@@ -220,6 +225,8 @@ def _hook_status(hook: Hook, is_wanted: bool) -> HookStatus:
     state: State
     if hook in _patches:
         state, reason = "active", ""
+    elif hook in _too_new:
+        state, reason = "off", f"it needs {hook.since} or later"
     elif not is_wanted:
         state, reason = "off", SKIPPED if hook.name in _skipped else "not patched"
     elif hook in _refusals or is_absent(hook.host):
