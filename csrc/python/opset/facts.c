@@ -20,7 +20,7 @@ static bool is_sequence(PyObject *object) { return PyList_Check(object) || PyTup
 static PyObject *unless(PyObject *result, PyObject *error) {
     if (!result && PyErr_ExceptionMatches(error)) {
         PyErr_Clear();
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     }
     return result;
 }
@@ -82,7 +82,7 @@ FACT(replaced) {
     index += index < 0 ? PyList_Size(list) : 0;
     if (index < 0 || index >= PyList_Size(list)) {
         Py_DECREF(list);
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     }
     if (PyList_SetSlice(list, index, index + 1, operands[2]) < 0) {
         Py_CLEAR(list);
@@ -139,7 +139,7 @@ static PyObject *tensor_type(const lk_lowering *lowering, PyObject *value) {
     PyObject *type = then(value_or_none(lowering, value), "type");
     if (type && !lk_is_a(type, lowering->host->tensor_type)) {
         Py_DECREF(type);
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     }
     return type;
 }
@@ -371,7 +371,7 @@ const lk_fact_entry lk_facts[LK_FACT_COUNT] = {
 PyObject *lk_fact_of(const lk_lowering *lowering, lk_fact fact, PyObject *const *operands) {
     for (size_t at = 0; at < lk_facts[fact].strict; at++) {
         if (operands[at] == Py_None) {
-            Py_RETURN_NONE;
+            return Py_NewRef(Py_None);
         }
     }
     return lk_facts[fact].of(lowering, operands);

@@ -240,7 +240,7 @@ static PyObject *evaluate(frame *scope, const lk_term *term) {
     case LK_TERM_NAME:
         return look_up(scope, term);
     case LK_TERM_NOTHING:
-        Py_RETURN_NONE;
+        return Py_NewRef(Py_None);
     case LK_TERM_INTEGER:
         return PyLong_FromLongLong(term->number);
     case LK_TERM_TEXT:
