@@ -68,7 +68,7 @@ def _succeeds(*command: str | Path, **options: object) -> bool:
     return subprocess.run(command, cwd=ROOT, **options).returncode == 0
 
 
-def _find_python(version: str) -> str | None:
+def find_python(version: str) -> str | None:
     if sys.version.startswith(f"{version}."):
         return sys.executable
     pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
@@ -80,7 +80,7 @@ def _find_python(version: str) -> str | None:
 def _build_and_test(environment: Environment, folder: Path, arguments: Sequence[str]) -> str:
     python = folder / "bin" / "python"
     if not python.exists():
-        base = _find_python(environment.python)
+        base = find_python(environment.python)
         if base is None:
             return f"found no python{environment.python} on the path or in pyenv"
         if not _succeeds(base, "-m", "venv", folder):

@@ -183,7 +183,7 @@ static PyObject *reserve(PyObject *module, PyObject *args) {
     PyThreadState *thread = PyEval_SaveThread();
     lk_file_reserve(file, (size_t)size);
     PyEval_RestoreThread(thread);
-    Py_RETURN_NONE;
+    return Py_NewRef(Py_None);
 }
 
 static PyObject *join(PyObject *module, PyObject *args) {

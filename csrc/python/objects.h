@@ -10,6 +10,21 @@
 
 #include <stdbool.h>
 
+/* A wheel that is built with any Python's headers must run on 3.11. Newer headers break that in
+ * two ways, even under 3.11's limited API.
+ *
+ * From 3.12, the macros that return None, True, False and NotImplemented take them for immortal,
+ * and add no reference. Write `return Py_NewRef(Py_None)` instead. A test keeps the macros out.
+ *
+ * From 3.13, PY_SSIZE_T_CLEAN is ignored, and 3.11 then refuses each format that has a '#'. These
+ * are the functions that it chose, which the stable ABI keeps. */
+#if PY_VERSION_HEX >= 0x030D0000
+PyAPI_FUNC(int) _PyArg_ParseTuple_SizeT(PyObject *, const char *, ...);
+PyAPI_FUNC(PyObject *) _Py_BuildValue_SizeT(const char *, ...);
+#define PyArg_ParseTuple _PyArg_ParseTuple_SizeT
+#define Py_BuildValue _Py_BuildValue_SizeT
+#endif
+
 /* Releases the result of a call that is made for its effect, and says whether the call worked. */
 static inline bool lk_succeeded(PyObject *result) {
     Py_XDECREF(result);

@@ -1,5 +1,6 @@
 """Builds the packages from a clean clone of HEAD, and uses them far from the checkout."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -7,7 +8,9 @@ import venv
 import zipfile
 from pathlib import Path
 
+import numpy
 import pytest
+from tools import matrix
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,6 +18,17 @@ EXPORT = """
 import sys, torch, lowerkit
 assert lowerkit.__file__.startswith(sys.prefix), lowerkit.__file__
 torch.onnx.export(torch.nn.Linear(300, 200), (torch.ones(1, 2, 300),), "m.onnx", dynamo=False)
+"""
+
+# Returns None very often, and uses formats with a length in both directions.
+OLD_PYTHON = """
+import os, sys
+from lowerkit import _C
+assert _C.__file__.startswith(os.getcwd()), _C.__file__
+with open("file", "wb") as file:
+    for _ in range(2 * min(sys.getrefcount(None), 50_000)):
+        _C.reserve(file.fileno(), 0)
+assert _C.onnx_splice(b"", bytes(16), ()) == (b"", [])
 """
 
 
@@ -66,3 +80,15 @@ def test_an_install_runs_an_export(source, clone, request, tmp_path):
     report = run(home / "bin" / "lowerkit", "run", "--verify", "export.py", cwd=tmp_path).stderr
     assert "verified 1 export: 1 same as stock\n" in report
     assert "accelerated onnx (1 call" in report
+
+
+def test_a_build_with_newer_headers_runs_on_this_python(tmp_path):
+    """Needs Python 3.13 on the path or in pyenv, as `make matrix` does."""
+    where = "import sysconfig; print(sysconfig.get_path('include'))"
+    headers = run(matrix.find_python("3.13"), "-c", where).stdout.strip()
+    package = tmp_path / "lowerkit"
+    shutil.copytree(ROOT / "python" / "lowerkit", package, ignore=shutil.ignore_patterns("*.so"))
+    flags = ["-shared", "-fPIC", "-pthread", "-DPy_LIMITED_API=0x030B0000"]
+    includes = [f"-I{folder}" for folder in (ROOT / "csrc", headers, numpy.get_include())]
+    run("cc", *flags, *includes, *(ROOT / "csrc").rglob("*.c"), "-lm", "-o", package / "_C.abi3.so")
+    run(sys.executable, "-c", OLD_PYTHON, cwd=tmp_path)
