@@ -1,5 +1,6 @@
 #include "bindings/bindings.h"
 
+#include "core/checksum.h"
 #include "core/sizes.h"
 #include "tensor/kernels/narrow_float.h"
 
@@ -171,10 +172,30 @@ static PyObject *reach(PyObject *module, PyObject *const *args, Py_ssize_t arg_c
     return PyLong_FromSize_t(empty ? 0 : last + 1);
 }
 
+static PyObject *checksum(PyObject *module, PyObject *args) {
+    (void)module;
+    PyArrayObject *array;
+    Py_ssize_t seed;
+    if (!PyArg_ParseTuple(args, "O!n:checksum", &PyArray_Type, &array, &seed)) {
+        return NULL;
+    }
+    if (!PyArray_IS_C_CONTIGUOUS(array)) {
+        PyErr_SetString(PyExc_ValueError, "checksum takes a contiguous array");
+        return NULL;
+    }
+    const char *bytes = PyArray_DATA(array);
+    const size_t size = (size_t)PyArray_NBYTES(array);
+    PyThreadState *thread = lk_release_gil_for(size);
+    const uint64_t sum = lk_checksum(bytes, size, (uint64_t)seed);
+    lk_restore_gil(thread);
+    return PyLong_FromSsize_t((Py_ssize_t)sum);
+}
+
 int lk_add_tensor_area(PyObject *module) {
     static PyMethodDef functions[] = {
         {"copy", (PyCFunction)(void (*)(void))copy, METH_FASTCALL, NULL},
         {"reach", (PyCFunction)(void (*)(void))reach, METH_FASTCALL, NULL},
+        {"checksum", checksum, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     return PyModule_AddFunctions(module, functions);

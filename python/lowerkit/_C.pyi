@@ -31,6 +31,9 @@ def permute_small(
 def reach(shape: tuple[int, ...], strides: tuple[int, ...], offset: int, /) -> int:
     """How many elements of its storage a torch tensor needs."""
 
+def checksum(array: NDArray[Any], seed: int, /) -> int:
+    """Of a contiguous array's bytes. The result can be the seed for the next array."""
+
 def segment_size(segment: Segment, /) -> int: ...
 def write(
     sink: int | Callable[[bytes], object],

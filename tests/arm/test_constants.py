@@ -1,7 +1,9 @@
 """One constant at a time: its shape, type and bytes in the flatbuffer."""
 
+import functools
 import gc
 import inspect
+import types
 import weakref
 
 import ml_dtypes
@@ -13,8 +15,9 @@ from executorch.backends.arm import process_node as stock
 
 import lowerkit
 from lowerkit.arm import _signature, process_node, serializer
+from support import served_by
 from support.hosts import needs
-from support.tosa_graphs import SPEC, Kind, Program, stored
+from support.tosa_graphs import SPEC, Kind, Program, new_graph, stored
 
 
 def serialized(program):
@@ -208,13 +211,109 @@ def test_bad_placeholders_raise_stocks_types():
         process(lambda _, program: program.graph_signature.input_specs.clear())
 
 
-def test_a_constant_that_changes_before_serialize_is_noticed():
+def swap_two_values(weight):
+    weight.data[0, :2] = weight[0, :2].flip(0)
+
+
+CHANGES = {
+    "in place": lambda weight: weight.zero_(),
+    "through data": lambda weight: weight.data[-1, -1].add_(1),
+    "through NumPy": lambda weight: weight.numpy().fill(3),
+    "through the storage": lambda weight: weight.untyped_storage().fill_(0),
+    "two signs": lambda weight: weight.data[3, 1:18:16].neg_(),
+    "two places": swap_two_values,
+}
+VIEWS = [lambda x: x, lambda x: x.T, lambda x: x[::2, 1::2]]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("is_inference", [False, True])
+def test_a_constant_that_changes_before_serialize_is_noticed(change, is_inference):
+    for view in VIEWS:
+        program = Program()
+        with torch.inference_mode(is_inference):
+            program.add(weight := view(torch.randn(61, 43)))
+            graph = program.added_to(serializer.TosaSerializer(""), process_node)
+            assert graph.serialize() == program.serialized(stock)
+            CHANGES[change](weight)
+        for finish in graph.serialize, graph.fill_constants:
+            with pytest.raises(RuntimeError, match=r"'w0' was changed before serialize\(\)"):
+                finish()
+
+
+def test_a_change_to_any_byte_of_a_packed_constant_is_noticed():
+    program, weight = Program(), torch.zeros(2111, dtype=torch.int8)
+    program.add(weight, tag="INT4")
+    graph = program.added_to(serializer.TosaSerializer(""), process_node)
+    for index in [*range(130), *range(2000, 2111)]:
+        weight.data[index] = 1
+        with pytest.raises(RuntimeError, match="was changed"):
+            graph.serialize()
+        weight.data[index] = 0
+    assert graph.serialize() == program.serialized(stock)
+
+
+def test_a_constant_that_gets_other_memory_keeps_its_first_values():
     program, weight = Program(), torch.ones(999)
     program.add(weight)
+    expected = program.serialized(stock)
     graph = program.added_to(serializer.TosaSerializer(""), process_node)
-    weight.zero_()
-    with pytest.raises(RuntimeError, match=r"'w0' was changed before serialize\(\)"):
-        graph.serialize()
+    weight.data = torch.zeros(999)
+    assert graph.serialize() == expected
+
+
+# The method through which this release adds a placeholder's constant.
+ADD = "addUnpooledConst" if hasattr(new_graph(), "addUnpooledConst") else "addConst"
+
+
+def noting(add, seen):
+    @functools.wraps(add)
+    def method(*args, **kwargs):
+        shape, dtype, values = args[-3:]
+        seen.append((list(shape), dtype, values.dtype, values.strides, values.tobytes(), kwargs))
+        return add(*args, **kwargs)
+
+    return method
+
+
+def subclassed(seen):
+    base = type(new_graph())
+    return type("Watching", (base,), {ADD: noting(getattr(base, ADD), seen)})("")
+
+
+def with_its_own_method(seen):
+    graph = new_graph()
+    if hasattr(graph, "__dict__"):  # stock's objects take no attributes
+        graph.addConst = graph.addUnpooledConst = noting(getattr(graph, ADD), seen)
+        return graph
+    return subclassed(seen)
+
+
+def imitated(seen):
+    graph = new_graph()
+    methods = {ADD: noting(getattr(graph, ADD), seen), "serialize": graph.serialize}
+    return types.SimpleNamespace(**methods)
+
+
+@pytest.mark.parametrize("make", [subclassed, with_its_own_method, imitated])
+def test_a_users_add_const_gets_what_stock_gives_it(make):
+    program, expected, seen = Program(), [], []
+    program.add(torch.randn(40, 30).T)
+    program.add(torch.randn(2).bfloat16(), kind=Kind.CONSTANT_TENSOR)
+    program.add(torch.arange(999, dtype=torch.int32), tag="INT48")
+    blob = program.added_to(make(expected), stock).serialize()
+    with served_by("arm_nodes"):
+        assert program.added_to(make(seen), stock).serialize() == blob
+    assert seen == expected
+    assert len(seen) == 3
+
+
+def test_a_subclass_never_sees_a_stub():
+    program = Program()
+    program.add(weight := torch.randn(999))
+    with served_by("arm_nodes"):
+        graph = program.added_to(type("Reading", (type(new_graph()),), {})(""), stock)
+    assert bytes(graph.currRegion.currBasicBlock.tensors["w0"].data) == weight.numpy().tobytes()
 
 
 def test_a_failed_lowering_keeps_no_weights():

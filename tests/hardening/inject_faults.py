@@ -75,6 +75,11 @@ def test_a_tensors_reach():
     assert_withstands([OBJECT], lambda: _C.reach((300, 2), (2, 1), 5))
 
 
+def test_a_checksum():
+    source = square(99, "u1")
+    assert_withstands([OBJECT], lambda: _C.checksum(source, 0), watched=[source])
+
+
 @pytest.fixture
 def segments(tmp_path):
     """Of each kind, and large enough for the writer to share them among its threads."""

@@ -1,8 +1,8 @@
 """Adds a graph's nodes to a TOSA serializer, with the API of ExecuTorch's Arm `process_node`."""
 
 import operator
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,6 +29,15 @@ _CONSTANT_KINDS = {
     InputKind.BUFFER: "buffer",
     InputKind.CONSTANT_TENSOR: "lifted tensor constant",
 }
+
+
+class _Stored(NamedTuple):
+    """A placeholder's tensor, checked against its TOSA type."""
+
+    argument: Any  # the TosaArg, which has the name and the type
+    values: NDArray[Any]
+    shape: list[int]
+    payload: stream.Payload  # the values as the bytes of that type
 
 
 def _tensor_to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
@@ -105,15 +114,9 @@ def process_inputs(node: Node, tosa_graph: Any, tosa_spec: Any) -> None:
     tosa_graph.addInputTensor(tensor)
 
 
-def _version(tensor: Any) -> int | None:
-    is_counted = isinstance(tensor, torch.Tensor) and not tensor.is_inference()
-    return tensor._version if is_counted else None
-
-
 def _stored_value(
     kind: InputKind, node: Node, edge_program: ExportedProgram, tosa_spec: Any
-) -> tuple[list[int], Any, stream.Payload]:
-    """The shape, TOSA type and bytes of a placeholder's tensor."""
+) -> _Stored:
     role = _CONSTANT_KINDS[kind]
     [argument] = _arguments(node, role, [node], tosa_spec)
     spec = _signature.input_spec(edge_program, node.name)
@@ -130,20 +133,20 @@ def _stored_value(
         raise type(error)(f"constant {argument.name!r}: {error}") from None
     type_name = ts.DTypeNames[argument.dtype]
     shape, data = _encoding.encode(argument.name, values, type_name, _stored_shape(argument))
-    version = _version(tensor)
-
-    def fetch() -> Iterator[stream.Segment]:
-        if _version(tensor) != version:
-            raise RuntimeError(f"constant {argument.name!r} was changed before serialize()")
-        yield data
-
-    return shape, argument.dtype, stream.Payload(argument.name, stream.size_of([data]), fetch)
+    payload = stream.Payload(argument.name, stream.size_of([data]), lambda: [data])
+    return _Stored(argument, values, shape, payload)
 
 
 def _process_constant(
     kind: InputKind, node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
-    serializer.add_constant(tosa_graph, *_stored_value(kind, node, edge_program, tosa_spec))
+    argument, values, shape, payload = _stored_value(kind, node, edge_program, tosa_spec)
+    if not serializer.is_extended(tosa_graph):
+        serializer.add_constant(tosa_graph, shape, argument.dtype, payload)
+    elif hasattr(_stock, "_add_const"):  # it also handles the narrow floats of executorch 1.4
+        _stock._add_const(tosa_graph, to_numpy(values), argument, name=argument.name)
+    else:
+        tosa_graph.addConst(shape, argument.dtype, to_numpy(values), name=argument.name)
 
 
 def process_inputs_to_parameters(
@@ -172,7 +175,8 @@ def is_mutable_buffer(node: Node, edge_program: ExportedProgram) -> bool:
 def process_inputs_to_mutable_buffers(
     node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
-    shape, dtype, start = _stored_value(InputKind.BUFFER, node, edge_program, tosa_spec)
+    argument, _, shape, start = _stored_value(InputKind.BUFFER, node, edge_program, tosa_spec)
+    dtype = argument.dtype
     variable = start._replace(name=_variable_name(start.name))
     serializer.add_variable(tosa_graph, shape, dtype, variable, start.name)
     tosa_graph.currRegion.currBasicBlock.addTensor(start.name, shape, dtype)

@@ -1,5 +1,6 @@
 """A TosaSerializer that holds stubs for large constants, and splices them in when it serializes."""
 
+import inspect
 import os
 import struct
 import tempfile
@@ -10,7 +11,7 @@ import numpy as np
 import tosa_serializer
 
 from lowerkit import _C
-from lowerkit._weights import stream
+from lowerkit._weights import change_guard, stream
 
 _Stock: Any = tosa_serializer.TosaSerializer
 
@@ -18,6 +19,8 @@ LARGEST_FLATBUFFER = 2**31 - 1
 # A stub costs more than a copy of this many bytes does.
 SMALL_CONSTANT = 1024
 _ALIGNMENT = 64
+# The packages that a serializer's classes come from, unless a user has extended it.
+_KNOWN_PACKAGES = {"builtins", "pybind11_builtins", "tosa_serializer", "executorch", "lowerkit"}
 _OPTIONS = [
     "pathPrefix",
     "constMode",
@@ -76,7 +79,8 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
         _fill(tensor, stub.ljust(_stub_size(data.size), b"\0"))
         region = self.currRegion
         place = self.regions.index(region), region.basicBlocks.index(region.currBasicBlock)
-        self._deferred.append(_Deferred(*place, data))
+        message = f"constant {data.name!r} was changed before serialize()"
+        self._deferred.append(_Deferred(*place, change_guard.guarded(data, message)))
 
     def fill_constants(self) -> None:
         """Copy the constants into the serializer, as stock does, so that `tensor.data` is real."""
@@ -133,8 +137,22 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
     writeJson = _after_filling("writeJson")
 
 
+def is_extended(graph: Any) -> bool:
+    """Whether the serializer has a user's class or a user's `addConst`.
+
+    That code may look at the values, so it must get them as it does from stock, and never a stub.
+    """
+    method = getattr(graph, "addConst", None)
+    function = getattr(method, "__func__", method)
+    # Not its `__module__`, which functools.wraps copies from stock's.
+    is_python = inspect.isfunction(function)
+    home = function.__globals__.get("__name__", "") if is_python else type(function).__module__
+    homes = [home, *(cls.__module__ for cls in type(graph).__mro__)]
+    return any(name.partition(".")[0] not in _KNOWN_PACKAGES for name in homes)
+
+
 def _give_data(graph: Any, tensor: Any, data: stream.Payload) -> None:
-    if isinstance(graph, TosaSerializer) and data.size > SMALL_CONSTANT:
+    if isinstance(graph, TosaSerializer) and data.size > SMALL_CONSTANT and not is_extended(graph):
         graph.defer(tensor, data)
     else:
         _fill(tensor, data)
