@@ -132,6 +132,21 @@ def test_another_device(other_device):
     assert_equal(to_numpy(BASE.to(other_device), (1, 0)), BASE.numpy().T)
 
 
+class Remote(torch.Tensor):
+    """Takes the path of a GPU's tensor, whose storage is real, on a machine that has none."""
+
+    is_cpu = False
+
+
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_freed_tensor_on_another_device(size):
+    assert_equal(to_numpy(BASE.clone().as_subclass(Remote)), BASE.numpy())
+    tensor = BASE.clone().as_subclass(Remote)
+    tensor.untyped_storage().resize_(size)
+    with pytest.raises(lowerkit.UnreadableTensorError, match=f"freed or shrunk: it holds {size} "):
+        to_numpy(tensor)
+
+
 def test_real_tensors_under_a_fake_mode():
     tensors = BASE.clone(), BASE.bfloat16()
     with FakeTensorMode():

@@ -19,6 +19,8 @@ PIECE_BYTES = 16 << 20
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
+# These record operators to run later, and make every tensor a functional wrapper.
+_LAZY_DEVICES = ("lazy", "xla")
 _DISPATCH_DISABLED = torch.Tensor.__torch_dispatch__
 _MOST_AXES = 64 if int(np.__version__.partition(".")[0]) >= 2 else 32
 
@@ -75,6 +77,13 @@ def _indices_are_in_range(tensor: torch.Tensor) -> bool:
     return all(((indices >= 0) & (indices < bound)).all() for indices, bound in bounded)
 
 
+def _device_uses_storage(tensor: torch.Tensor) -> bool:
+    """A GPU does. Other backends keep the values themselves, and give the tensor a dummy."""
+    if tensor.device.type in _LAZY_DEVICES or not torch._C._has_storage(tensor):
+        return False
+    return bool(tensor.untyped_storage().device.type != "meta")
+
+
 def why_unreadable(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in PLAIN_CLASSES:
         if torch.nn.parameter.is_lazy(tensor):
@@ -83,14 +92,16 @@ def why_unreadable(tensor: torch.Tensor) -> str | None:
             return reason
     if tensor.is_nested:
         return "it is a nested tensor, which has no single shape"
-    if not tensor.is_cpu:
-        return "it is a meta tensor, which has no data" if tensor.is_meta else None
-    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(
-        tensor
+    if tensor.is_meta:
+        return "it is a meta tensor, which has no data"
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or (
+        torch._is_functional_tensor(tensor) and tensor.device.type not in _LAZY_DEVICES
     ):
         return "it is wrapped by a torch.func transform, and has no data of its own"
     if tensor.layout is not torch.strided:
         return None if _indices_are_in_range(tensor) else "its sparse indices are out of range"
+    if not (tensor.is_cpu or _device_uses_storage(tensor)):
+        return None
     held = tensor.untyped_storage().nbytes()
     needed = _C.reach(tensor.shape, tensor.stride(), tensor.storage_offset()) * tensor.itemsize
     if held < needed and (tensor.dtype in _STORED_AS or not tensor.is_quantized):
