@@ -2,7 +2,7 @@
 
 import inspect
 import io
-import warnings
+import re
 from types import ModuleType
 from typing import Any
 
@@ -11,6 +11,7 @@ from lowerkit._hooks.contract import (
     Stock,
     export_lock,
     export_scope,
+    host_warnings,
     require_little_endian,
     require_parameters,
 )
@@ -20,7 +21,11 @@ def install(host: ModuleType, patch: Patch) -> None:
     require_little_endian()
     require_parameters(host.export_compat, "model", "args", "f")
     # Releases that treat a BytesIO specially fill it themselves, not through ONNXProgram.save.
-    writes_to_memory = "BytesIO" in inspect.unwrap(host.export_compat).__code__.co_names
+    code = inspect.unwrap(host.export_compat).__code__
+    writes_to_memory = "BytesIO" in code.co_names
+    # Stock never sees the BytesIO, so we raise its warning. Users' filters match the very words.
+    deprecations = [text for text in code.co_consts[1:] if re.search("BytesIO.*deprec", str(text))]
+    host_warnings.keep_places(patch, host)
 
     def export(stock: Stock, model: Any, args: Any, f: Any = None, **options: Any) -> Any:
         from lowerkit.onnx._dynamo import program
@@ -32,8 +37,8 @@ def install(host: ModuleType, patch: Patch) -> None:
         with export_lock(), export_scope():
             exported = stock(model, args, None if is_ours else f, **options)
         if is_ours:
-            advice = "torch has deprecated exporting to a BytesIO; give a file path"
-            warnings.warn(advice, DeprecationWarning, stacklevel=3)
+            for text in deprecations:
+                host_warnings.warn(text, DeprecationWarning)
             program.save_embedded(
                 program.Contents(exported.model),
                 lambda outline: outline.write(exported.model_proto.SerializeToString()),
