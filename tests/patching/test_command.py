@@ -1,4 +1,5 @@
 import re
+import signal
 import zipfile
 
 import pytest
@@ -24,6 +25,7 @@ print(sorted(globals()), type(pickle.loads(pickle.dumps(Point()))))
     "exit code": "import sys; sys.exit(7)",
     "exit message": "raise SystemExit('no model')",
     "exception": "def fail(): raise KeyError('weight')\nfail()",
+    "base exception": "raise GeneratorExit",
     "syntax error": "def (",
     "late output": "import atexit, sys; atexit.register(print, 'bye', file=sys.stderr)",
     "encoding": "# coding: latin-1\nprint(ascii('é'))",
@@ -66,11 +68,18 @@ def test_a_module_a_folder_and_a_zip_run_as_under_python(project):
         assert "'-x', '--help'] __main__" in result.stdout
 
 
-def test_ctrl_c_ends_the_process_as_under_python(project):
-    (project / "job.py").write_text("raise KeyboardInterrupt")
-    stock, ours = python("job.py", cwd=project), run("run", "job.py", cwd=project)
-    assert ours.returncode == stock.returncode != 0
-    assert ours.stderr.endswith("KeyboardInterrupt\n" + IDLE)
+@pytest.mark.parametrize("start", [["job.py"], ["-m", "job"], ["-mjob"], ["--", "job.py"]])
+def test_a_script_gets_its_arguments_as_they_are(project, start):
+    (project / "job.py").write_text("import sys; print(sys.argv[1:])")
+    for arguments in ["--", "-b", "--"], ["--verify", "a", "--", "--=", "-m", ""]:
+        assert assert_runs_as_python_does(project, *start, *arguments).stdout == f"{arguments}\n"
+
+
+@pytest.mark.parametrize("start", [["job.py"], ["-m", "job"]])
+@pytest.mark.parametrize("hook", ["pass", "sys.excepthook = lambda *e: traceback.print_tb(e[2])"])
+def test_ctrl_c_ends_the_process_as_under_python(project, start, hook):
+    (project / "job.py").write_text(f"import sys, traceback; {hook}\nraise KeyboardInterrupt")
+    assert assert_runs_as_python_does(project, *start).returncode == -signal.SIGINT
 
 
 def test_the_last_line_says_what_was_accelerated_and_what_fell_back(project):

@@ -1,6 +1,7 @@
 """The `lowerkit` command. Each of its commands has a file, which adds its own parser."""
 
 import argparse
+import sys
 from collections.abc import Sequence
 
 import lowerkit
@@ -22,5 +23,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(argv)
+    words, rest = run.split(list(sys.argv[1:] if argv is None else argv))
+    options = _parser().parse_args(words)
+    options.script_arguments = rest
     return int(options.handle(options))

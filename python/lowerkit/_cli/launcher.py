@@ -10,7 +10,7 @@ import runpy
 import sys
 from collections.abc import Callable
 from importlib.util import MAGIC_NUMBER
-from types import ModuleType
+from types import ModuleType, TracebackType
 
 _PYC_HEADER_BYTES = 16
 
@@ -26,15 +26,36 @@ def _become_main(argv: list[str], search_first: str) -> ModuleType:
 
 
 def _report_uncaught(run: Callable[[], object]) -> int:
+    """Shows an error as Python would, without the frames that lead up to the script."""
     try:
         run()
-    except Exception as error:
+    except SystemExit:
+        raise
+    except BaseException as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_globals is globals():
             frames = frames.tb_next
+        if isinstance(error, KeyboardInterrupt):
+            # Only Python itself can run the exit handlers and then die of SIGINT, as shells expect.
+            _show_from(frames, error)
+            raise
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         return 1
     return 0
+
+
+def _show_from(frames: TracebackType | None, uncaught: BaseException) -> None:
+    """When this error reaches the top, its traceback will begin at these frames."""
+    show = sys.excepthook
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, whole: TracebackType | None
+    ) -> None:
+        sys.excepthook = show
+        shown = frames if error is uncaught else whole
+        show(kind, error.with_traceback(shown), shown)
+
+    sys.excepthook = excepthook
 
 
 def _run_as_main(name: str, *, set_argv: bool) -> int:

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from lowerkit._cli import launcher
 from lowerkit._hooks import TARGETS, WATCHING
 from lowerkit._patching import switches
 from lowerkit._wording import as_line, counted, say
+
+_FLAGS_WITH_A_VALUE = ("--only",)
 
 
 def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
@@ -57,11 +60,22 @@ def _start_verifying() -> None:
     _say_at_exit(checker.summary)
 
 
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Cuts a command line after the name of the script or module that `lowerkit run` starts.
+
+    What follows is the script's. argparse must not see it, since it drops a `--` and reads flags.
+    """
+    if words[:1] != ["run"]:
+        return words, []
+    for end, (before, word) in enumerate(itertools.pairwise(words), 2):
+        is_name = not word.startswith("-") and before not in _FLAGS_WITH_A_VALUE
+        if is_name or before == "--" or (word.startswith("-m") and word != "-m"):
+            return words[:end], words[end:]
+    return words, []
+
+
 def _run(options: argparse.Namespace) -> int:
-    words = options.words[options.words[:1] == ["--"] :]
-    if options.module is not None:
-        words = options.module + words
-    if not words:
+    if options.script is None and options.module is None:
         options.parser.error("give a script, or -m and a module")
     if options.verify and not hasattr(os, "fork"):
         options.parser.error("--verify runs stock in a forked process, and this system has no fork")
@@ -71,8 +85,9 @@ def _run(options: argparse.Namespace) -> int:
     _say_at_exit(summary)
     if options.verify:
         _start_verifying()
-    run = launcher.run_script if options.module is None else launcher.run_module
-    return run(words[0], words[1:])
+    if options.module is None:
+        return launcher.run_script(options.script, options.script_arguments)
+    return launcher.run_module(options.module, options.script_arguments)
 
 
 def add_parser(commands: Any) -> None:
@@ -95,6 +110,6 @@ def add_parser(commands: Any) -> None:
         help="have stock repeat each export, and report whether the bytes agree",
     )
     parser.add_argument("--no-progress", action="store_true", help="show no progress bars")
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.add_argument("-m", dest="module", help="run a module")
+    parser.add_argument("script", nargs="?", help=argparse.SUPPRESS)
     parser.set_defaults(handle=_run, parser=parser)
