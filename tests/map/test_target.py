@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import lowerkit
 from support import maps, served_by
-from support.maps import Model, loop
+from support.maps import Model, Pair, loop
 
 stock = importlib.import_module("torch._higher_order_ops.map")
 ONES = torch.ones(3, 2)
@@ -72,3 +72,33 @@ def test_an_exported_program_means_what_the_loop_means():
         assert_close(derivatives(program), derivatives(Model(maps.plain, loop)))
     with served_by("map_loop", calls=1), torch.inference_mode():
         assert_close(program(x), Model(maps.plain, loop)(x))
+
+
+NAMED = {
+    "lone tensors": lambda x, w: stock.map(lambda row, w: row * w, x + 1, w * 2),
+    "captured": lambda x, w: stock.map(lambda row: (row.sin(), [row + w]), x),
+    "trees": lambda x, w: stock.map(
+        lambda row, more: {"a": row["x"] * more[0], "b": Pair(row["y"] + 1, row["y"].cos())},
+        {"x": x + 1, "y": x * 2},
+        [w + 1],
+    ),
+    "nested": lambda x, w: stock.map(lambda row: stock.map(torch.exp, row * w), x) + 1,
+}
+
+
+@pytest.mark.parametrize("case", NAMED)
+def test_a_backend_sees_stocks_node_names(case):
+    def names():
+        seen = []
+
+        def backend(module, _):
+            seen.extend(node.name for part in module.modules() for node in part.graph.nodes)
+            return module
+
+        torch._dynamo.reset()
+        torch.compile(NAMED[case], backend=backend, fullgraph=True)(ONES, torch.ones(2))
+        return seen
+
+    expected = names()
+    with served_by("map_loop"):
+        assert names() == expected

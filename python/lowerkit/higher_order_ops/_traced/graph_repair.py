@@ -69,7 +69,10 @@ def _repeats(node: Any, seen: set[StorageWeakRef]) -> bool:
 
 
 def find_aliased_outputs(context: Any) -> None:
-    """Only these get a copy, so a body that stock accepts gives the graph that stock gives."""
+    """Sets the traced `aliased`: which outputs share memory with an input or with another output.
+
+    Only those get a copy, so a body that stock accepts gives the graph that stock gives.
+    """
     translator = _translator(context)
     graph = translator.output.current_tracer.graph
     seen = set().union(*(_storages(_example(n)) for n in graph.find_nodes(op="placeholder")))
@@ -77,6 +80,8 @@ def find_aliased_outputs(context: Any) -> None:
     for output in translator.symbolic_locals["outputs"].items:
         node = output.as_proxy()
         is_tensor = isinstance(node, torch.fx.Proxy)
+        if is_tensor:  # Dynamo would name a lone result after an item of the tuple that we return
+            output._is_name_set = True
         aliased.append(is_tensor and (_repeats(node.node, seen) or node.node.graph is not graph))
     translator.symbolic_locals["aliased"] = ListVariable(
         list(map(ConstantVariable.create, aliased))

@@ -22,6 +22,22 @@ from lowerkit.higher_order_ops._traced import graph_repair, integer_outputs
 Outline = Any
 
 
+def _each(function: Callable[..., Any], *lists: Any) -> list[Any]:
+    """`list(map(function, *lists))`, without a loop variable that holds a tensor.
+
+    Dynamo names a node after the first local variable that holds it, and backends see those names.
+    """
+    return [function(*items) for items in zip(*lists, strict=True)]
+
+
+def _to_bits(x: Any, dtype: torch.dtype | None) -> Any:
+    return x if dtype is None else integer_outputs.as_bits(x)
+
+
+def _from_bits(x: Any, dtype: torch.dtype | None) -> Any:
+    return x if dtype is None else integer_outputs.from_bits(x, dtype)
+
+
 def _with_a_row(x: Any) -> Any:
     """The tensor, or one row of ones if it turns out to have none."""
     padded = torch.cat([x, x.new_ones((1, *x.shape[1:]))])
@@ -61,23 +77,24 @@ def _put_together(outline: Outline, leaves: Iterator[Any]) -> Any:
     return pytree.SUPPORTED_NODES[kind].unflatten_fn(children, context)
 
 
-def _checked_leaves(xs: Any) -> tuple[list[Any], Any]:
-    leaves, spec = pytree.tree_flatten(xs)
-
+def _check_leaves(xs: Any, leaves: list[Any]) -> None:
     def names() -> list[str]:
         return ["xs" + pytree.keystr(path) for path, _ in pytree.tree_leaves_with_path(xs)]
 
+    for t in leaves:  # noqa: B007 - Dynamo names a lone input after this, as after stock's loop
+        pass
     layout.check_mappable(leaves, names)
     for index, leaf in enumerate(leaves[1:], 1):
         if guard_or_false(leaf.size(0) != leaves[0].size(0)):
             raise layout.unequal_rows(names(), index, leaf.size(0), leaves[0].size(0))
         torch._check(leaf.size(0) == leaves[0].size(0))
-    return leaves, spec
 
 
 def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], is_kept: bool = False) -> Any:
     """A graph that is kept, unlike one of `torch.compile`, may run in another autograd state."""
-    leaves, xs_spec = _checked_leaves(xs)
+    leaves, xs_spec = pytree.tree_flatten(xs)
+    arg_leaves, args_spec = pytree.tree_flatten(args)
+    _check_leaves(xs, leaves)
     count = leaves[0].size(0)
     operator, may_be_empty, has_tangents = map_impl, False, False
     is_kept = is_kept or torch.compiler.is_exporting()
@@ -91,7 +108,6 @@ def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], is_kept: bool 
     if may_be_empty and may_have_backward:
         has_rows = torch.full((), count, dtype=torch.int64, device="cpu") > 0  # noqa: F841
         comptime(graph_repair.note_padding)
-    arg_leaves, args_spec = pytree.tree_flatten(args)
 
     def body(*flat: Any) -> Any:
         row = pytree.tree_unflatten(flat[: len(mapped)], xs_spec)
@@ -99,32 +115,31 @@ def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], is_kept: bool 
         flat_args = [next(operands) if isinstance(x, torch.Tensor) else x for x in arg_leaves]
         outputs: list[Any] = []
         outline = _take_apart(f(row, *pytree.tree_unflatten(flat_args, args_spec)), outputs)
-        aliased = [leaf is not None for leaf in outputs]
+        aliased = _each(lambda x: x is not None, outputs)
         comptime(graph_repair.find_aliased_outputs)
-        copies = [x.clone() if copy else x for x, copy in zip(outputs, aliased, strict=True)]
-        has_backward = any(x is not None and x.requires_grad for x in copies)
+        copies = _each(lambda x, is_aliased: x.clone() if is_aliased else x, outputs, aliased)
+        has_backward = any(_each(lambda x: x is not None and x.requires_grad, copies))
         needs_bits = has_backward and not torch.compiler.is_exporting()
-        disguised = [
-            x.dtype if needs_bits and integer_outputs.is_integral(x) else None for x in copies
-        ]
+        # The type of each integer output that travels as the bits of a float, or else None.
+        disguised = _each(
+            lambda x: x.dtype if needs_bits and integer_outputs.is_integral(x) else None, copies
+        )
         note = outline, disguised  # noqa: F841
         comptime(graph_repair.pass_note_out)
-        pairs = zip(copies, disguised, strict=True)
-        return tuple([x if dtype is None else integer_outputs.as_bits(x) for x, dtype in pairs])
+        return tuple(_each(_to_bits, copies, disguised))
 
     stacked = operator(body, mapped, [x for x in arg_leaves if isinstance(x, torch.Tensor)])
     note: Any = None
     comptime(graph_repair.finish_call)
     outline, disguised = note
-    pairs = zip(stacked, disguised, strict=True)
-    columns = [x if dtype is None else integer_outputs.from_bits(x, dtype) for x, dtype in pairs]
+    columns = _each(_from_bits, stacked, disguised)
     if may_be_empty:
         columns = [x if x is None else x.narrow(0, 0, count) for x in columns]
     return _put_together(outline, iter(columns))
 
 
 def compile_and_record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...]) -> Any:
-    _checked_leaves(xs)  # Dynamo would wrap the error in one of its own
+    _check_leaves(xs, pytree.tree_leaves(xs))  # Dynamo would wrap the error in one of its own
     # Dynamo would make a tensor of a float that has changed since it last traced this body.
     with torch._dynamo.config.patch(specialize_float=True):
         return _maybe_compile_and_run_fn(record, f, xs, args, get_proxy_mode() is not None)
