@@ -177,6 +177,15 @@ def test_a_quantized_product_on_a_fine_grid_goes_through_floats():
     assert operations(serialized) == ["DEQUANTIZE", "DEQUANTIZE", "MUL", "QUANTIZE"]
 
 
+@pytest.mark.usefixtures("desktop_engine")
+@pytest.mark.parametrize("scale", [0.001, 1 / 256, 1 / 256 + 1e-12, 1 / 255])
+def test_a_quantized_hardswish_on_a_fine_grid_goes_through_floats(scale):
+    x = sample(3, 40, quantized=True, scale=0.5)
+    serialized = check(lambda x: Q.hardswish(x, scale, 100), x)
+    through_floats = ["DEQUANTIZE", "HARD_SWISH", "QUANTIZE"]
+    assert operations(serialized) == (["HARD_SWISH"] if scale == 1 / 255 else through_floats)
+
+
 def with_statistics(norm):
     for vector in (norm.weight, norm.bias, norm.running_mean):
         if vector is not None:

@@ -20,11 +20,10 @@ from nnapi.conversion import convert, frozen, sample
 @pytest.mark.parametrize(
     ("function", "x", "level"),
     [
-        (nn.Sequential(nn.Linear(4, 2), nn.Tanh()), sample(3, 4), 27),
-        (lambda x: x[1:] / 2, sample(3, 4), 28),
-        (nn.ZeroPad1d(1), sample(3, 4), 28),
+        (nn.Sequential(nn.Linear(4, 2), nn.Tanh()), sample(3, 4), 29),
+        (lambda x: x[1:] / 2, sample(3, 4), 29),
+        (nn.ZeroPad1d(1), sample(3, 4), 29),
         (nn.ZeroPad1d(1), sample(3, 4, quantized=True), 29),
-        (nn.ZeroPad1d(1), sample(3, 4, quantized=True, zero_point=0), 29),
         (lambda x: x, sample(3).int(), 29),
         (torch.tanh, sample(3, quantized=True), 29),
         (nn.Conv2d(1, 1, 1), sample(1, 1, 2, 2), 29),
@@ -59,6 +58,15 @@ def test_api_levels(function, x, level):
 def test_stocks_invalid_models_are_caught(function, x, rule):
     with pytest.raises(nnapi.InvalidModelError, match=rule):
         nnapi.run(stock.serialize_model(frozen(function, x), [x]), x)
+
+
+def test_a_quantized_hard_swish_onto_too_fine_a_grid_is_caught():
+    serialized = convert(nnq.Hardswish(0.25, 0), sample(3, quantized=True, scale=1.0))
+    words = np.array(serialized.model, np.int32)
+    scales = words.view(np.float32)
+    scales[scales == 0.25] = 1 / 128
+    with pytest.raises(nnapi.InvalidModelError, match="must exceed 1/128 of the input's"):
+        nnapi.check(serialized._replace(model=words))
 
 
 def test_softmax_of_a_quantized_input_gets_the_grid_that_nnapi_asks_for():

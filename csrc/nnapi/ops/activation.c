@@ -102,8 +102,14 @@ static nn_tensor hardsigmoid(const nn_node *node) {
 }
 
 static nn_tensor quantized_hardswish(const nn_node *node) {
+    nn_model *model = node->model;
     const nn_grid grid = nn_grid_arg(node, 1);
-    return nn_apply(node->model, NN_HARD_SWISH, on_grid(nn_tensor_arg(node, 0), grid));
+    const nn_tensor x = nn_tensor_arg(node, 0);
+    /* Android's kernel works in 128ths of the input's step, and can only scale those down. */
+    if (x.type != NN_QUANT8 || (float)x.grid.scale / 128 < (float)grid.scale) {
+        return nn_apply(model, NN_HARD_SWISH, on_grid(x, grid));
+    }
+    return nn_quantize(model, nn_apply(model, NN_HARD_SWISH, nn_dequantize(model, x)), grid);
 }
 
 static nn_tensor quantized_sigmoid(const nn_node *node) {

@@ -16,7 +16,9 @@ from lowerkit.nnapi._codes import FLOAT, INT, QUANT8, QUANT16, NNAPI_OperandCode
 from lowerkit.nnapi._errors import InvalidModelError, require
 from lowerkit.nnapi._simulator.decoding import SCALARS, Model, Operand, Operation
 
-FIRST_LEVEL = 27
+# PyTorch's loader calls functions of this level, such as ANeuralNetworksExecution_compute, whatever
+# the model holds. So the table does not tell the older levels apart from it.
+FIRST_LEVEL = 29
 # Feature levels 6 and 7 have no API level of their own. Android 13 is the first to ship with them.
 _UPDATED = 33
 
@@ -48,52 +50,52 @@ def _from(level: int, types: str, form: str = "", **options: object) -> Rule:
 
 
 _UNIT = (1 / 256, 0)
-_POOL = Rule({"F": 27, "Q": 27}, {"i{9}": 27, "i{9}b": 29})
-_SUM = Rule({"F": 27, "Q": 27, "I": 30}, {"Ti": 27}, "free")
+_POOL = _from(29, "FQ", "i{9}b?")
+_SUM = Rule({"F": 29, "Q": 29, "I": 30}, {"Ti": 29}, "free")
 _EXTREME = _from(29, "FIQ", "T", grid="free", has_rank_limit=False)
 
 RULES = {
     "ADD": _SUM,
     "MUL": _SUM,
-    "SUB": _SUM._replace(types={"F": 28, "Q": 29, "I": 30}),
-    "DIV": _SUM._replace(types={"F": 28, "I": 30}),
+    "SUB": _SUM,
+    "DIV": _SUM._replace(types={"F": 29, "I": 30}),
     "MAXIMUM": _EXTREME,
     "MINIMUM": _EXTREME,
     "PRELU": _from(29, "FQ", "T", grid="free", has_rank_limit=False),
     "AVERAGE_POOL_2D": _POOL,
     "MAX_POOL_2D": _POOL,
-    "CONV_2D": Rule({"F": 27, "Q": 27}, {"TBi{7}": 27, "TBi{7}b(ii)?": 29}, "free"),
-    "DEPTHWISE_CONV_2D": Rule({"F": 27, "Q": 27}, {"TBi{8}": 27, "TBi{8}b(ii)?": 29}, "free"),
+    "CONV_2D": _from(29, "FQ", "TBi{7}(b(ii)?)?", grid="free"),
+    "DEPTHWISE_CONV_2D": _from(29, "FQ", "TBi{8}(b(ii)?)?", grid="free"),
     "GROUPED_CONV_2D": _from(29, "FQ", "TBi{8}b", grid="free"),
     "TRANSPOSE_CONV_2D": _from(29, "FQ", "TBi{7}b", grid="free"),
-    "FULLY_CONNECTED": _from(27, "FQ", "TBi", grid="free"),
+    "FULLY_CONNECTED": _from(29, "FQ", "TBi", grid="free"),
     "BATCH_MATMUL": _from(_UPDATED, "FI", "Tbb"),
-    **dict.fromkeys(["RELU", "RELU1", "RELU6"], _from(27, "FQ")),
-    "LOGISTIC": _from(27, "FQ", grid=_UNIT),
-    "TANH": Rule({"F": 27, "Q": 29}, {"": 27}, (1 / 128, 128)),
+    **dict.fromkeys(["RELU", "RELU1", "RELU6"], _from(29, "FQ")),
+    "LOGISTIC": _from(29, "FQ", grid=_UNIT),
+    "TANH": _from(29, "FQ", grid=(1 / 128, 128)),
     "HARD_SWISH": _from(30, "FQ", grid="free", has_rank_limit=False),
     "ELU": _from(30, "F", "f", has_rank_limit=False),
-    "FLOOR": _from(27, "F"),
+    "FLOOR": _from(29, "F"),
     "ABS": Rule({"F": 29, "I": 30}, {"": 29}, has_rank_limit=False),
     "NEG": _from(29, "FI", has_rank_limit=False),
     **dict.fromkeys(["EXP", "LOG", "SQRT", "RSQRT"], _from(29, "F", has_rank_limit=False)),
-    "SOFTMAX": Rule({"F": 27, "Q": 27}, {"f": 27, "fi": 29}, _UNIT),
+    "SOFTMAX": _from(29, "FQ", "fi?", grid=_UNIT),
     "LOG_SOFTMAX": _from(29, "F", "fi", has_rank_limit=False),
-    "MEAN": _from(28, "FQ", "Ii"),
+    "MEAN": _from(29, "FQ", "Ii"),
     "QUANTIZE": _from(29, "F", grid="free", result="Q", has_rank_limit=False),
-    "DEQUANTIZE": _from(27, "Q", result="F"),
+    "DEQUANTIZE": _from(29, "Q", result="F"),
     "CAST": _from(29, "FIQ", grid="free", result="[FIQ]", has_rank_limit=False),
-    "RESHAPE": Rule({"F": 27, "Q": 27, "I": _UPDATED}, {"I": 27}),
+    "RESHAPE": Rule({"F": 29, "Q": 29, "I": _UPDATED}, {"I": 29}),
     "EXPAND_DIMS": _from(29, "FIQ", "i", has_rank_limit=False),
-    "TRANSPOSE": _from(28, "FQ", "I"),
-    "STRIDED_SLICE": _from(28, "FQ", "IIIiii"),
-    "CONCATENATION": _from(27, "FQ", "T*i", grid="free"),
+    "TRANSPOSE": _from(29, "FQ", "I"),
+    "STRIDED_SLICE": _from(29, "FQ", "IIIiii"),
+    "CONCATENATION": _from(29, "FQ", "T*i", grid="free"),
     "GATHER": _from(29, "FIQ", "iI", has_rank_limit=False),
     "TILE": _from(29, "FIQ", "I", has_rank_limit=False),
-    "PAD": _from(28, "FQ", "I"),
+    "PAD": _from(29, "FQ", "I"),
     "PAD_V2": _from(29, "FQ", "IV"),
     "MIRROR_PAD": _from(_UPDATED, "FIQ", "Ii", has_rank_limit=False),
-    "RESIZE_BILINEAR": Rule({"F": 27, "Q": 29}, {"ii": 27, "(ii|ff)b": 29, "(ii|ff)bbb?": 30}),
+    "RESIZE_BILINEAR": Rule({"F": 29, "Q": 29}, {"ii|(ii|ff)b": 29, "(ii|ff)bbb?": 30}),
     "RESIZE_NEAREST_NEIGHBOR": Rule({"F": 29, "Q": 29}, {"(ii|ff)b": 29, "(ii|ff)bbb?": 30}),
 }
 _ZERO_POINTS = {QUANT8: 255, _codes.QUANT16_ASYMM: 65535}
@@ -116,8 +118,8 @@ def _check_operand(operand: Operand) -> None:
     require(0 <= operand.zero_point <= highest, f"the zero point is {operand.zero_point}")
 
 
-def _quantized_level(name: str, rule: Rule, inputs: Sequence[Operand], result: Operand) -> int:
-    """Checks the scales of an operation with a quantized result."""
+def _check_scales(name: str, rule: Rule, inputs: Sequence[Operand], result: Operand) -> None:
+    """For an operation with a quantized result."""
     first = inputs[0]
     wanted = _grid(first) if rule.grid == "same" else rule.grid
     require(
@@ -132,13 +134,14 @@ def _quantized_level(name: str, rule: Rule, inputs: Sequence[Operand], result: O
                 math.isclose(inputs[2].scale, product, rel_tol=1e-6),
                 "the scale of the bias must be that of the input times that of the weight",
             )
-            return FIRST_LEVEL if result.scale > product else 29
-        require(result.scale > product, "the result's scale must exceed the product of the inputs'")
-    if name == "CONCATENATION" and any(_grid(part) != _grid(result) for part in inputs[:-1]):
-        return 29
-    if name == "PAD":  # which pads with an undefined value before
-        return 29
-    return 30 if name == "CAST" and first.type in QUANT16 else FIRST_LEVEL
+        else:
+            require(
+                result.scale > product, "the result's scale must exceed the product of the inputs'"
+            )
+    if name == "HARD_SWISH":  # a rule of Android's CPU kernel, which the header does not state
+        require(
+            result.scale > first.scale / 128, "the result's scale must exceed 1/128 of the input's"
+        )
 
 
 def _operation_level(operation: Operation, operands: Sequence[Operand]) -> int:
@@ -172,9 +175,9 @@ def _operation_level(operation: Operation, operands: Sequence[Operand]) -> int:
             stacklevel=1,
         )
     if _LETTERS[result.type] == "Q":
-        levels.append(_quantized_level(operation.name, rule, inputs, result))
-    if operation.name == "SOFTMAX" and highest not in (2, 4):
-        levels.append(29)
+        _check_scales(operation.name, rule, inputs, result)
+        if operation.name == "CAST" and inputs[0].type in QUANT16:
+            levels.append(30)
     return max(*levels, rule.types[first])
 
 
