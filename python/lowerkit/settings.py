@@ -4,12 +4,21 @@ import operator
 import os
 import sys
 
+__all__ = ["get_num_threads", "set_num_threads", "set_progress"]
+
 _threads: int | None = None
 _progress: bool | None = None
 
 
 def set_num_threads(n: int | None) -> None:
-    """Use at most `n` threads in one call. None brings back the default."""
+    """Limit the threads that one call of lowerkit uses. Results do not depend on the number.
+
+    Args:
+        n: The most threads, 1 or more. None brings back the default of `get_num_threads`.
+
+    Example:
+        >>> lowerkit.set_num_threads(1)
+    """
     global _threads
     count = None if n is None else operator.index(n)
     if count is not None and count < 1:
@@ -18,7 +27,16 @@ def set_num_threads(n: int | None) -> None:
 
 
 def get_num_threads() -> int:
-    """The count that was set; or else torch's, if torch is loaded; or else the usable cores."""
+    """The most threads that one call of lowerkit uses.
+
+    Returns:
+        The number that was set; or else torch's, if torch is loaded; or else the usable cores.
+
+    Example:
+        >>> lowerkit.set_num_threads(4)
+        >>> lowerkit.get_num_threads()
+        4
+    """
     if _threads is not None:
         return _threads
     torch_count = getattr(sys.modules.get("torch"), "get_num_threads", None)
@@ -30,12 +48,20 @@ def get_num_threads() -> int:
 
 
 def set_progress(enabled: bool | None) -> None:
-    """Allow or forbid progress bars. None leaves the choice to LOWERKIT_PROGRESS."""
+    """Allow or forbid the progress bar that a long write shows on a terminal.
+
+    Args:
+        enabled: False forbids it. None leaves the choice to the variable LOWERKIT_PROGRESS.
+
+    Example:
+        >>> lowerkit.set_progress(False)
+    """
     global _progress
     _progress = enabled
 
 
 def progress_is_allowed() -> bool:
+    """What `set_progress` chose, or else whether LOWERKIT_PROGRESS leaves the bar on."""
     if _progress is not None:
         return _progress
     return os.environ.get("LOWERKIT_PROGRESS", "").lower() not in ("0", "false", "no", "off")

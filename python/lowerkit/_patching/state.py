@@ -38,14 +38,16 @@ class HookStatus(_Status):
         description: What it does, in one line.
 
     Example:
-        >>> lowerkit.status()["onnx"].hooks["onnx_save"].calls
-        1
+        >>> hook = lowerkit.status()["onnx"].hooks["onnx_save"]
+        >>> hook.state, hook.reason
+        ('off', 'not patched')
     """
 
     _module = ""
 
     @property
     def description(self) -> str:
+        """What the hook does, in one line."""
         return self._module and _first_line_of_docstring(self._module)
 
 

@@ -263,9 +263,10 @@ def status() -> dict[str, TargetStatus]:
         A `TargetStatus` for each target, by name.
 
     Example:
-        >>> lowerkit.status()["onnx"].state
+        >>> lowerkit.patch("map")
+        >>> lowerkit.status()["map"].state
         'active'
-        >>> {name: hook.calls for name, hook in lowerkit.status()["onnx"].hooks.items()}
+        >>> calls = {name: hook.calls for name, hook in lowerkit.status()["map"].hooks.items()}
     """
     with _lock:
         wanted = _wanted()

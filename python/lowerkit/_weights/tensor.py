@@ -94,10 +94,24 @@ def to_numpy(
     dtype: DTypeLike = None,
     out: NDArray[Any] | None = None,
 ) -> NDArray[Any]:
-    """A C-contiguous array with the values of `tensor.permute(dim_order)`.
+    """Permute and convert a tensor in one pass, into a C-contiguous array.
 
-    The result is a view of `tensor` where no copy is needed. `dtype` converts in the same pass.
-    `out` takes the result, and must have its shape and type.
+    Args:
+        tensor: A torch tensor on any device, or an ndarray. A quantized one gives its integers.
+        dim_order: The order of the result's axes, as for `permute`. None keeps the order.
+        dtype: The result's type, from NumPy, ml_dtypes or torch. None keeps the type.
+        out: A writable C-contiguous array of the result's shape and type, to take the result.
+
+    Returns:
+        The values of `tensor.permute(dim_order)`. It is a view of `tensor` if no copy is needed.
+
+    Raises:
+        UnreadableTensorError: The tensor has no values, as a meta or a freed one.
+
+    Example:
+        >>> lowerkit.to_numpy(torch.tensor([[1.0, 2.0], [3.0, 4.0]]), (1, 0), dtype="float16")
+        array([[1., 3.],
+               [2., 4.]], dtype=float16)
     """
     if dtype is None and out is None and (shortcut := _shortcuts.get(type(tensor))):
         result = shortcut(tensor, dim_order)
@@ -131,11 +145,23 @@ def pack(
     high: int | None = None,
     bias: int = 0,
 ) -> bytes:
-    """The integers of `tensor.permute(dim_order)` plus `bias`, as fields of `bits` bits each.
+    """Pack a tensor's integers into fields of a fixed width, from the lowest bit up.
 
-    Fields follow each other from the lowest bit up. They are signed if the tensor's type is and
-    there is no bias. A value outside `low` to `high`, which default to all that a field can hold,
-    raises a ValueError that gives its index in the result.
+    Fields are signed if the tensor's type is, and there is no bias.
+
+    Args:
+        tensor: A torch tensor or an ndarray of integers.
+        bits: The width of a field: 1 to 8, or a multiple of 8 up to 64.
+        dim_order: The order in which the axes are read, as for `permute`.
+        low, high: The range that each value must lie in. By default, all that a field can hold.
+        bias: What is added to each value before it is stored.
+
+    Raises:
+        ValueError: A value is out of range. The message gives its index in the result.
+
+    Example:
+        >>> lowerkit.pack(torch.tensor([1, 2, -1, 7], dtype=torch.int8), 4).hex()
+        '217f'
     """
     array = permuted_view(tensor, dim_order)
     bits, bias = operator.index(bits), operator.index(bias)

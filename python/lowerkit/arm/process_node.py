@@ -1,4 +1,17 @@
-"""Adds a graph's nodes to a TOSA serializer, with the API of ExecuTorch's Arm `process_node`."""
+"""Adds a graph's nodes to a TOSA serializer, with the API of ExecuTorch's Arm `process_node`.
+
+The examples of its functions begin with this:
+
+    >>> from executorch.backends.arm.tosa.specification import TosaSpecification
+    >>> from lowerkit.arm.serializer import TosaSerializer
+    >>> class Model(torch.nn.BatchNorm1d):
+    ...     def forward(self, x):
+    ...         return (x - self.running_mean) * self.weight + torch.tensor([1.0, 2.0])
+    >>> program = torch.export.export(Model(2), (torch.ones(1, 2),))
+    >>> nodes = {node.name: node for node in program.graph.nodes}
+    >>> graph = TosaSerializer("")
+    >>> spec = TosaSpecification.create_from_string("TOSA-1.0+FP")
+"""
 
 import operator
 from collections.abc import Mapping, Sequence
@@ -51,7 +64,7 @@ def _tensor_to_numpy_with_dim_order(
 
 
 def _argument(value: Any, tosa_spec: Any, *, is_stored: bool) -> Any:
-    """A TosaArg, also for the types that TOSA has and that TosaArg refuses or miscounts."""
+    """Makes a TosaArg. Stock's class refuses int64, and counts a pair of 4-bit floats as one."""
     fake = value.meta.get("val") if isinstance(value, Node) else None
     dtype = getattr(fake, "dtype", None)
     if dtype is torch.float4_e2m1fn_x2:
@@ -95,6 +108,17 @@ def _stored_shape(argument: Any) -> list[int]:
 def process_call_function(
     node: Node, tosa_graph: Any, node_visitors: Mapping[str, Any], tosa_spec: Any
 ) -> None:
+    """Declare an operator's result, and have its visitor emit the TOSA operators.
+
+    Args:
+        node: A `call_function` node.
+        tosa_graph: The `TosaSerializer` to add to.
+        node_visitors: ExecuTorch's visitors, by the name of their operator.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_call_function(node, graph, get_node_visitors(spec), spec)  # doctest: +SKIP
+    """
     *inputs, output = _arguments(node, "operator", [*node.args, node], tosa_spec)
     if not (output.multiple_output_names or is_shape_op_node(node)):
         block = tosa_graph.currRegion.currBasicBlock
@@ -109,6 +133,16 @@ def process_call_function(
 
 
 def process_inputs(node: Node, tosa_graph: Any, tosa_spec: Any) -> None:
+    """Declare an input of the TOSA graph.
+
+    Args:
+        node: The input's placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_inputs(nodes["x"], graph, spec)
+    """
     [argument] = _arguments(node, "input", [node], tosa_spec)
     tensor = ts.TosaSerializerTensor(argument.name, _stored_shape(argument), argument.dtype)
     tosa_graph.addInputTensor(tensor)
@@ -152,6 +186,17 @@ def _process_constant(
 def process_inputs_to_parameters(
     node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
+    """Add a parameter as a constant. A value that its TOSA type cannot hold is a ValueError.
+
+    Args:
+        node: The parameter's placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        edge_program: The program that holds the tensor.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_inputs_to_parameters(nodes["p_weight"], graph, program, spec)
+    """
     _process_constant(InputKind.PARAMETER, node, tosa_graph, edge_program, tosa_spec)
 
 
@@ -166,6 +211,16 @@ def _add_transfer(tosa_graph: Any, op: Any, source: str, destination: str) -> No
 
 
 def is_mutable_buffer(node: Node, edge_program: ExportedProgram) -> bool:
+    """Whether a placeholder is a buffer that the graph writes to.
+
+    Args:
+        node: The placeholder.
+        edge_program: The program that it belongs to.
+
+    Example:
+        >>> is_mutable_buffer(nodes["b_running_mean"], program)
+        False
+    """
     spec = _signature.input_spec(edge_program, node.name)
     if spec is None or spec.kind != InputKind.BUFFER:
         return False
@@ -175,6 +230,17 @@ def is_mutable_buffer(node: Node, edge_program: ExportedProgram) -> bool:
 def process_inputs_to_mutable_buffers(
     node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
+    """Add a buffer that the graph writes to as a TOSA variable, as executorch 1.6 does.
+
+    Args:
+        node: The buffer's placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        edge_program: The program that holds the variable's first value.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_inputs_to_mutable_buffers(node, graph, program, spec)  # doctest: +SKIP
+    """
     argument, _, shape, start = _stored_value(InputKind.BUFFER, node, edge_program, tosa_spec)
     dtype = argument.dtype
     variable = start._replace(name=_variable_name(start.name))
@@ -186,12 +252,35 @@ def process_inputs_to_mutable_buffers(
 def process_inputs_to_buffers(
     node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
+    """Add a buffer as a constant. A value that its TOSA type cannot hold is a ValueError.
+
+    Args:
+        node: The buffer's placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        edge_program: The program that holds the tensor.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_inputs_to_buffers(nodes["b_running_mean"], graph, program, spec)
+    """
     _process_constant(InputKind.BUFFER, node, tosa_graph, edge_program, tosa_spec)
 
 
 def process_inputs_to_lifted_tensor_constants(
     node: Node, tosa_graph: Any, edge_program: ExportedProgram, tosa_spec: Any
 ) -> None:
+    """Add a tensor constant as a constant. A value that its TOSA type cannot hold is a ValueError.
+
+    Args:
+        node: The tensor constant's placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        edge_program: The program that holds the tensor.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> node = nodes["c_lifted_tensor_0"]
+        >>> process_inputs_to_lifted_tensor_constants(node, graph, program, spec)
+    """
     _process_constant(InputKind.CONSTANT_TENSOR, node, tosa_graph, edge_program, tosa_spec)
 
 
@@ -206,6 +295,18 @@ def process_placeholder(
     containing_graph_module: GraphModule | None,
     tosa_spec: Any,
 ) -> None:
+    """Add any placeholder: as an input, a constant or a variable, as the program's signature says.
+
+    Args:
+        node: The placeholder.
+        tosa_graph: The `TosaSerializer` to add to.
+        edge_program: The program that it belongs to.
+        containing_graph_module: For a subgraph of `cond` or `while_loop`, the module around it.
+        tosa_spec: The `TosaSpecification` to lower to.
+
+    Example:
+        >>> process_placeholder(nodes["p_bias"], graph, program, None, spec)
+    """
     if node.name != node.target:
         raise ValueError(f"placeholder {node.name!r} does not match its target {node.target!r}")
     if node.args:
@@ -230,6 +331,17 @@ def process_placeholder(
 def process_output(
     node: Node, tosa_graph: Any, tosa_spec: Any, edge_program: ExportedProgram | None = None
 ) -> None:
+    """Declare the outputs of the TOSA graph, whose tensors must have been added.
+
+    Args:
+        node: The graph's `output` node.
+        tosa_graph: The `TosaSerializer` to add to.
+        tosa_spec: The `TosaSpecification` to lower to.
+        edge_program: From executorch 1.6, it says which results are written to a buffer.
+
+    Example:
+        >>> process_output(nodes["output"], graph, spec)  # doctest: +SKIP
+    """
     tensors, results = tosa_graph.currRegion.currBasicBlock.tensors, node.args[0]
     buffers = _signature.written_buffers(edge_program) if _HAS_VARIABLES and edge_program else {}
     arguments = _arguments(node, "output", results, tosa_spec)

@@ -13,6 +13,8 @@ import tosa_serializer
 from lowerkit import _C
 from lowerkit._weights import change_guard, stream
 
+__all__ = ["TosaSerializer"]
+
 _Stock: Any = tosa_serializer.TosaSerializer
 
 LARGEST_FLATBUFFER = 2**31 - 1
@@ -33,7 +35,11 @@ _OPTIONS = [
 
 
 class _Deferred(NamedTuple):
-    # Not the tensor object: it owns the serializer, in a cycle that the collector cannot see.
+    """A constant whose tensor holds a stub, found by the numbers of its region and block.
+
+    We cannot keep the tensor itself: it owns the serializer, and that cycle would never be freed.
+    """
+
     region: int
     block: int
     data: stream.Payload
@@ -48,6 +54,7 @@ def _fill(tensor: Any, data: stream.Part) -> None:
 
 
 def _stub_size(size: int) -> int:
+    """A stub is as long as the data modulo the alignment, so the builder pads both alike."""
     return _ALIGNMENT + size % _ALIGNMENT
 
 
@@ -56,11 +63,23 @@ def _after_filling(name: str) -> Callable[..., Any]:
         self.fill_constants()
         return getattr(_Stock, name)(self, *args, **kwargs)
 
+    method.__doc__ = f"Fill the constants in, and call stock's `{name}(*args, **kwargs)`."
     return method
 
 
 class TosaSerializer(_Stock):  # type: ignore[misc]
-    """Large constants stay in their tensors until `serialize()`, which copies each of them once."""
+    """A TOSA serializer that copies each large constant once, and only when it serializes.
+
+    Until then, a constant that `process_node` has added stays in its tensor, which must not change.
+
+    Args:
+        *args, **kwargs: Those of `tosa_serializer.TosaSerializer`.
+
+    Example:
+        >>> graph = TosaSerializer("")
+        >>> graph.serialize()[4:8]
+        b'TOSA'
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -70,11 +89,15 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
         self._deferred: list[_Deferred] = []
 
     def setExperimentalDevVersion(self) -> None:
+        """Mark the flatbuffer as one of TOSA's development version, as stock does."""
         super().setExperimentalDevVersion()
         self._is_experimental = True
 
     def defer(self, tensor: Any, data: stream.Payload) -> None:
-        """`tensor` must be in the current block, under the payload's name."""
+        """Give `tensor` a stub, and keep `data` to put in its place later.
+
+        The tensor must be in the current block, under the payload's name.
+        """
         stub = self._marker + struct.pack("<Q", len(self._deferred))
         _fill(tensor, stub.ljust(_stub_size(data.size), b"\0"))
         region = self.currRegion
@@ -92,7 +115,10 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
             self._deferred.pop()
 
     def _with_data_outside(self, skeleton: bytes) -> bytes:
-        """The cap is fixed when a serializer is made, so this takes a second one."""
+        """Serializes the skeleton again, with each tensor's data after the flatbuffer.
+
+        A serializer's size cap is fixed when it is made, so this needs a second one.
+        """
         twin = _Stock(**self._options | {"fb_size_cap": 0})
         if self._is_experimental:
             twin.setExperimentalDevVersion()
@@ -119,6 +145,7 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
         return [*parts, view[position:]]
 
     def serialize(self) -> bytes:
+        """The flatbuffer. Raises RuntimeError if a constant has changed since it was added."""
         if self._deferred:
             try:
                 parts = self._spliced()
@@ -129,7 +156,7 @@ class TosaSerializer(_Stock):  # type: ignore[misc]
         return bytes(super().serialize())
 
     def fall_back(self, reason: str) -> None:
-        """Called when the skeleton holds something that the splice does not know."""
+        """Fill the constants in for stock to serialize. `reason` is why the splice cannot."""
         self.fill_constants()
 
     saveFileTosaFlatbuffer = _after_filling("saveFileTosaFlatbuffer")
@@ -159,7 +186,7 @@ def _give_data(graph: Any, tensor: Any, data: stream.Payload) -> None:
 
 
 def add_constant(graph: Any, shape: Sequence[int], dtype: Any, data: stream.Payload) -> None:
-    """`graph` may be a plain TosaSerializer, which gets the bytes at once."""
+    """Adds a constant. A plain TosaSerializer gets its bytes at once, and ours may defer them."""
     is_repeated = data.name in graph.currRegion.currBasicBlock.tensors
     # From executorch 1.6, addConst merges equal constants, and all would be equal without data.
     add = getattr(graph, "addUnpooledConst", graph.addConst)
@@ -171,7 +198,7 @@ def add_constant(graph: Any, shape: Sequence[int], dtype: Any, data: stream.Payl
 def add_variable(
     graph: Any, shape: Sequence[int], dtype: Any, start: stream.Payload, label: str
 ) -> None:
-    """`start` is the tensor's name and first value. A runtime knows the variable by `label`."""
+    """Adds a variable. `start` has its name and first value, and runtimes know it by `label`."""
     block = graph.currRegion.currBasicBlock
     tensor = block.addTensor(start.name, shape, dtype, variable=True, variable_name=label)
     _give_data(graph, tensor, start)

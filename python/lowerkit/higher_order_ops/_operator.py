@@ -14,8 +14,18 @@ map_impl = stock.map_impl
 
 
 class FixedRowCountWarning(torch.jit.TracerWarning, UserWarning):  # type: ignore[misc]
-    """The TorchScript tracer has unrolled a `map`."""
+    """The TorchScript tracer has unrolled a `map`, so the model takes only this number of rows.
+
+    Example:
+        >>> warnings.simplefilter("error", FixedRowCountWarning)
+    """
 
 
 class RandomBodyWarning(UserWarning):
-    """A graph holds a random body, which torch's own backward would run with other draws."""
+    """A graph holds a `map` whose body draws random numbers, and the `map` target is off.
+
+    torch's own backward through that graph would draw other numbers, and give wrong gradients.
+
+    Example:
+        >>> warnings.simplefilter("ignore", RandomBodyWarning)  # the graph is for inference only
+    """

@@ -33,12 +33,22 @@ _is_jit_tracing = torch._C._is_tracing
 
 
 def map(f: Callable[..., Any], xs: Any, *args: Any) -> Any:
-    """`torch.stack([f(row, *args) for row in xs])`, where `xs` and the results may be pytrees.
+    """Apply a function to each row of some tensors, and stack the results.
 
-    The tensors of `xs` are sliced along their first dimension, and `args` are passed whole. The
-    leaves of a result are tensors, integers, which become a tensor, and None, which stays None.
+    It means `torch.stack([f(row, *args) for row in xs])`. On real tensors this is a loop, and
+    nothing is compiled. In a traced graph it is one `map_impl` node.
 
-    On real tensors this is a loop, and nothing is compiled. In a traced graph it is one `map_impl`.
+    Args:
+        f: The body. It returns a pytree of tensors, integers, which become a tensor, and None.
+        xs: A tensor, or a pytree of tensors with one leading size, to slice along the first axis.
+        *args: More arguments of `f`, which are passed whole.
+
+    Raises:
+        MapError: `xs` cannot be sliced, or the rows' results cannot be stacked.
+
+    Example:
+        >>> map(lambda row, w: {"y": row @ w}, torch.eye(2), torch.tensor([3.0, 4.0]))
+        {'y': tensor([3., 4.])}
     """
     if is_dynamo_compiling():
         from lowerkit.higher_order_ops._traced import choice

@@ -28,24 +28,46 @@ OPERAND_NAMES = dict(enumerate(_OPERAND_NAMES.split()))
 OPERATION_NAMES = dict(enumerate(_OPERATION_NAMES.split()))
 
 
-def _class_of_codes(name: str, names: dict[int, str]) -> Any:
+def _class_of_codes(name: str, names: dict[int, str], what: str) -> Any:
     codes = {member: code for code, member in names.items()}
-    return type(name, (), {"__module__": __name__, **codes})
+    doc = f"NNAPI's number for each {what}.\n\nExample:\n    >>> {name}.{names[3]}\n    3\n"
+    return type(name, (), {"__module__": __name__, "__doc__": doc, **codes})
 
 
-NNAPI_OperandCode = _class_of_codes("NNAPI_OperandCode", OPERAND_NAMES)
-NNAPI_OperationCode = _class_of_codes("NNAPI_OperationCode", OPERATION_NAMES)
+NNAPI_OperandCode = _class_of_codes("NNAPI_OperandCode", OPERAND_NAMES, "type of operand")
+NNAPI_OperationCode = _class_of_codes("NNAPI_OperationCode", OPERATION_NAMES, "operation")
 
 
 class NNAPI_FuseCode:
+    """NNAPI's number for each activation that an operation can apply to its result.
+
+    Example:
+        >>> NNAPI_FuseCode.FUSED_RELU6
+        3
+    """
+
     FUSED_NONE, FUSED_RELU, FUSED_RELU1, FUSED_RELU6 = range(4)
 
 
 class OperandValueSourceType:
+    """Where a constant operand's bytes are: in the model's words, or in one of its weights.
+
+    Example:
+        >>> OperandValueSourceType.NUMBERED_BUFFER
+        2
+    """
+
     IMMEDIATE, NUMBERED_BUFFER, NUMBERED_MEMORY = 0, 2, 3
 
 
 class TorchScalarTypes(enum.Enum):
+    """The number that stands for a dtype in a TorchScript graph.
+
+    Example:
+        >>> TorchScalarTypes.QUINT8.value
+        13
+    """
+
     QUINT8 = 13
 
 

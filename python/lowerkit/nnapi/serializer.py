@@ -68,18 +68,32 @@ _QUANTIZED_TYPES = {QUANT8: torch.quint8, INT: torch.qint32}
 
 
 class Serialized(NamedTuple):
-    """Stock's six results."""
+    """The result of `serialize_model`: stock's six values, with names.
+
+    Attributes:
+        model: The operands and operations, as 32-bit words.
+        weights: The constant tensors, to which `model` refers by position.
+        input_dim_orders, output_dim_orders: The value of each tensor's `DimOrder`.
+        script: The body of a TorchScript function of (ser_model, args). At load time it fills in
+            the flexible sizes, and returns a buffer for each output.
+        output_count: The number of outputs, or -1 for one tensor that is not in a tuple.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> module = torch.jit.freeze(torch.jit.trace(torch.nn.ReLU().eval(), x))
+        >>> words, weights, *_ = serialize_model(module, [x])
+    """
 
     model: "array.array[int]"
     weights: list[torch.Tensor]
     input_dim_orders: list[int]
     output_dim_orders: list[int]
-    script: list[str]  # the body of a TorchScript function of (ser_model, args)
-    output_count: int  # -1 for one tensor that is not in a tuple
+    script: list[str]
+    output_count: int
 
 
 def is_frozen(module: object) -> bool:
-    """Freezing removes every attribute that it was not told to keep, this one too."""
+    """Whether torch.jit.freeze has made the module. Freezing removes the attribute `training`."""
     return isinstance(module, torch.jit.ScriptModule) and not module._c.hasattr("training")
 
 
@@ -114,7 +128,10 @@ def _weight(
     scale: float,
     zero_point: int,
 ) -> Any:
-    """A tensor on the memory of `data`: C's copy, or a weight whose bytes were in order already."""
+    """Wraps a weight's memory in a tensor of the type that the loader expects.
+
+    `data` is an array that C has filled, or the model's own tensor if its bytes were in order.
+    """
     is_copy = type(data) is np.ndarray
     tensor = torch.from_numpy(data) if is_copy else data
     if not scale or kind not in _QUANTIZED_TYPES:
@@ -149,7 +166,14 @@ def _template(sizes: Sequence[str], kind: int, scale: float, zero_point: int) ->
 
 
 class _NnapiSerializer:
-    """For `serializer=` in torch.backends._nnapi.prepare. One object can serve many models."""
+    """Our conversion, for `serializer=` in torch.backends._nnapi.prepare. It can be used again.
+
+    Args:
+        config, use_int16_for_qint16: As for `serialize_model`.
+
+    Example:
+        >>> serializer = _NnapiSerializer({"exact_quantize": True})
+    """
 
     _exact_quantize = False
 
@@ -160,6 +184,7 @@ class _NnapiSerializer:
     def serialize_model(
         self, model: Any, inputs: Any, return_shapes: Sequence[Sequence[int]] | None = None
     ) -> Serialized:
+        """Convert `model`, with `inputs` and `return_shapes` as for the function of this name."""
         if overridden := overrides_in(dir(self)):
             cause = (
                 f"it has {', '.join(overridden)}, which a lowering in C cannot use; derive it "
@@ -208,12 +233,26 @@ def serialize_model(
     return_shapes: Sequence[Sequence[int]] | None = None,
     use_int16_for_qint16: bool = False,
 ) -> Serialized:
-    """Lower a frozen TorchScript module, given an example of each input.
+    """Convert a frozen TorchScript module to the model that PyTorch's NNAPI loader reads.
 
-    An example gives the dtype and shape. A size of 0 is flexible: the first call on the device
-    settles it. `example.nnapi_nhwc = True` asks for channels-last.
-    `config={"exact_quantize": True}` makes quantize_per_tensor round as PyTorch does.
-    Raises ConversionError, which lists every node that NNAPI cannot express.
+    Args:
+        module: The result of `torch.jit.freeze`.
+        inputs: An example of each input, which gives its dtype and shape. A size of 0 is flexible:
+            the first call on the device settles it. `example.nnapi_nhwc = True` asks for
+            channels-last.
+        config: `{"exact_quantize": True}` makes quantize_per_tensor round as PyTorch does.
+        return_shapes: A shape for each output. 0 keeps the computed size, and -1 leaves it open
+            until the model runs.
+        use_int16_for_qint16: Whether an int16 tensor stands for one of NNAPI's 16-bit types.
+
+    Raises:
+        ConversionError: NNAPI cannot express the model. It lists every node that is at fault.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> module = torch.jit.freeze(torch.jit.trace(torch.nn.ReLU().eval(), x))
+        >>> serialize_model(module, [x]).input_dim_orders
+        [0]
     """
     serializer = _NnapiSerializer(config, use_int16_for_qint16)
     return serializer.serialize_model(module, inputs, return_shapes)

@@ -14,6 +14,8 @@ from torch.onnx._internal.exporter._torchlib.ops.hop import call_op
 
 from lowerkit.onnx._dynamo.body_versions import convert_bodies_of
 
+__all__ = ["TRANSLATIONS", "lower_map"]
+
 _INT64 = ir.TensorType(ir.DataType.INT64)
 _BOOL = ir.TensorType(ir.DataType.BOOL)
 
@@ -27,7 +29,7 @@ def _size(value: Any, axis: int) -> Any:
 
 
 def _loop_body(body: Any, xs: Sequence[Any], operands: Sequence[Any]) -> Any:
-    """Reads `xs` and the operands from the graph around it."""
+    """Builds the Loop's subgraph, which reads `xs` and the operands from the graph around it."""
 
     def value(name: str, value_type: Any, shape: Any) -> Any:
         return ir.Value(name=f"{body.name}_{name}", type=value_type, shape=shape)
@@ -45,7 +47,10 @@ def _loop_body(body: Any, xs: Sequence[Any], operands: Sequence[Any]) -> Any:
 
 
 def _with_full_shape(column: Any, row_shape: Any, count: Any, sizes: dict[Any, Any]) -> Any:
-    """After zero rows a runtime cannot know a row's dynamic sizes, and makes them zero."""
+    """Reshapes a Loop's output to its true shape, if a row's sizes are dynamic.
+
+    After zero rows a runtime cannot know those sizes, and makes them zero.
+    """
     if row_shape is None or row_shape.is_static():
         return column
     if not all(isinstance(size, int) or size in sizes for size in row_shape):
@@ -58,6 +63,16 @@ def _with_full_shape(column: Any, row_shape: Any, count: Any, sizes: dict[Any, A
 
 
 def lower_map(body: Any, xs: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """Emit the Loop for one `map_impl` node. The exporter calls it, through `TRANSLATIONS`.
+
+    Args:
+        body: The body, as an `onnx_ir.Function`.
+        xs: The values to slice along their first axis.
+        operands: The body's other inputs.
+
+    Example:
+        >>> torch.onnx.export(program, custom_translation_table=TRANSLATIONS)
+    """
     operands = [x if isinstance(x, ir.Value) else _constant(value=ir.tensor(x)) for x in operands]
     count = _size(xs[0], 0)
     columns = call_op(
@@ -82,6 +97,7 @@ TRANSLATIONS = {_MAP: lower_map}
 
 
 def registry_entries() -> list[Any]:
+    """The lowering as entries of the exporter's registry, for real and for complex tensors."""
     return [
         _registration.OnnxDecompMeta(
             lower_map, _MAP, None, is_complex=is_complex, skip_signature_inference=True

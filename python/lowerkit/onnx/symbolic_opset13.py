@@ -7,7 +7,7 @@ from lowerkit import _extras
 
 _extras.require("onnx", "torch")
 
-from lowerkit.onnx._opset13 import interpreter
+from lowerkit.onnx._opset13 import docstrings, interpreter
 
 Context = Any  # stock's `g`
 Symbolic = Callable[..., Any]
@@ -204,3 +204,5 @@ quantized_conv3d_relu = _conv("conv3d_relu")
 quantized_conv_transpose1d = _conv_transpose("conv_transpose1d")
 quantized_conv_transpose2d = _conv_transpose("conv_transpose2d")
 quantized_conv_transpose3d = _conv_transpose("conv_transpose3d")
+
+docstrings.attach(globals())

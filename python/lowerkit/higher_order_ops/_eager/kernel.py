@@ -53,9 +53,18 @@ def run_rows(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], spread: bool
 def map_dense(
     f: Callable[..., Any], xs: Sequence[Any], pos_args: Sequence[Any], mutated_arg_indices: str = ""
 ) -> Any:
-    """The kernel of `map_impl`, whose body takes flat arguments: `f(*row, *pos_args)`.
+    """Run `map_impl` on real tensors. Unlike `map`, it gives the body flat arguments.
 
-    Rows are views, so the last argument, which newer releases of torch pass, changes nothing.
+    Args:
+        f: The body, which is called as `f(*row, *pos_args)`.
+        xs: The tensors to slice along their first axis.
+        pos_args: More arguments of `f`, which are passed whole.
+        mutated_arg_indices: Ignored. From torch 2.14, it says which rows the body writes to.
+            Rows are views, so those writes reach `xs` anyway.
+
+    Example:
+        >>> map_dense(lambda a, b, w: [a + b * w], [torch.ones(2), torch.arange(2.0)], [10])
+        [tensor([ 1., 11.])]
     """
     args = tuple(pos_args)
     result = NotImplemented if _is_jit_tracing() else _C.map_rows(HOST, f, xs, args, True, 0)

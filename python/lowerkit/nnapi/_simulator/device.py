@@ -111,23 +111,57 @@ def _output(stored: Array, operand: Operand, order: int, buffer: torch.Tensor) -
 
 
 def check(serialized: Any) -> None:
-    """Raise InvalidModelError if the blob's layout, types, scales or wiring break NNAPI's rules.
+    """Check a model's layout, types, scales and wiring against NNAPI's rules.
 
     Shapes depend on the inputs, so only `run` checks those.
+
+    Args:
+        serialized: What `serialize_model` or `convert_model_to_nnapi` returned, ours or stock's.
+
+    Raises:
+        InvalidModelError: A rule is broken. The message names the operation or the operand.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> module = torch.jit.freeze(torch.jit.trace(torch.nn.ReLU().eval(), x))
+        >>> check(serialize_model(module, [x]))
     """
     check_model(_unpack(serialized).decoded())
 
 
 def api_level(serialized: Any) -> int:
-    """The lowest Android API level whose NNAPI has every operation of the model, as it is used."""
+    """The lowest Android API level on which PyTorch can load and run a model. It is 29 or more.
+
+    Args:
+        serialized: What `serialize_model` or `convert_model_to_nnapi` returned, ours or stock's.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> module = torch.jit.freeze(torch.jit.trace(torch.nn.ReLU().eval(), x))
+        >>> api_level(serialize_model(module, [x]))
+        29
+    """
     return check_model(_unpack(serialized).decoded())
 
 
 def run(serialized: Any, *inputs: torch.Tensor) -> Any:
-    """Check a model against NNAPI's rules, and evaluate it with NumPy.
+    """Check a model against NNAPI's rules, and evaluate it with NumPy, without a device.
 
-    `serialized` is what serialize_model or convert_model_to_nnapi returned, stock's or ours. The
-    inputs and the result are those of the PyTorch model, with NCHW shapes in either layout.
+    Args:
+        serialized: What `serialize_model` or `convert_model_to_nnapi` returned, ours or stock's.
+        *inputs: The inputs of the PyTorch model. Their shapes are NCHW in either layout.
+
+    Returns:
+        A tensor or a tuple of tensors, as the PyTorch model does.
+
+    Raises:
+        InvalidModelError: A rule is broken. The message names the operation or the operand.
+
+    Example:
+        >>> x = torch.tensor([-1.0, 2.0])
+        >>> module = torch.jit.freeze(torch.jit.trace(torch.nn.ReLU().eval(), x))
+        >>> run(serialize_model(module, [x]), x)
+        tensor([0., 2.])
     """
     package = _unpack(serialized)
     model = package.decoded()
