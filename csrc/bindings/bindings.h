@@ -31,18 +31,19 @@ PyObject *lk_raise(const lk_status *status);
 
 lk_engine lk_engine_of(PyObject *module, Py_ssize_t threads);
 
-/* The view borrows the array's memory. False with an exception set. */
+/* Describes an ndarray as a view, which borrows its memory. Returns false with an exception set. */
 bool lk_view_of_array(PyObject *array, lk_view *view);
 
-/* A C-contiguous array on memory that `owner` keeps alive, whose reference it takes. With null for
- * both, NumPy allocates. */
+/* Makes a C-contiguous array on `data`, which `owner` keeps alive. It takes the reference of
+ * `owner`. If both are null, NumPy allocates the memory. */
 PyObject *lk_array_over(PyArray_Descr *type, int rank, const npy_intp *shape, char *data,
                         PyObject *owner);
 
 /* A new C-contiguous array, uninitialised. */
 PyObject *lk_new_array(PyArray_Descr *type, int rank, const npy_intp *shape, size_t bytes);
 
-/* lk_copy of a whole view, without the GIL and open to Ctrl-C. False with an exception set. */
+/* Copies a whole view as lk_copy does, but releases the GIL and looks for Ctrl-C. Returns false
+ * with an exception set. */
 bool lk_copy_all(const lk_engine *engine, const lk_view *view, const lk_cast *cast, char *dst);
 
 /* Below this many bytes, giving up the GIL costs more than the work. */

@@ -1,11 +1,12 @@
-/* The short way for a small torch tensor, where making an ndarray of it would cost more than
- * permuting it. It only ever declines: the long way, through an ndarray, explains what is wrong. */
+/* Permutes a small torch tensor straight from its DLPack capsule, since making an ndarray of it
+ * would cost more than the work. It returns None for anything unusual. The caller then goes through
+ * an ndarray, and that path explains what is wrong. */
 #include "bindings/bindings.h"
 
 #include "bindings/dl_tensor.h"
 #include "core/sizes.h"
 
-/* Larger copies may use threads, and do not notice the long way's cost. */
+/* A larger copy goes through an ndarray: it may use threads there, and the extra cost is slight. */
 #define LARGEST_BYTES (2 * LK_MIB)
 
 enum { MOST_AXES = 8 };
@@ -73,7 +74,8 @@ static PyObject *permute_small(PyObject *module, PyObject *const *args, Py_ssize
     npy_intp shape[MOST_AXES];
     lk_view view;
     size_t skipped;
-    /* A storage with no memory has the address zero, to which torch still adds the offset. */
+    /* Declines a tensor that reaches past its storage. A freed storage has the address zero, but
+     * torch still adds the offset, so the pointer alone does not show it. */
     if (item_size > 16 || PyDataType_REFCHK(type) ||
         !lk_checked_multiply(offset, item_size, &skipped) || skipped > held ||
         !view_of(tensor, args[1], item_size, shape, &view) || (uintptr_t)view.data == skipped ||

@@ -44,14 +44,14 @@ static PyObject *extent_at(void *shape, size_t axis) {
     return PyLong_FromSsize_t(((ptrdiff_t *)shape)[axis]);
 }
 
-/* Weights that need a copy share blocks. One is large enough to get huge pages, and small enough
- * for malloc to keep it for the next model. */
+/* The weights that need a copy are put side by side in blocks of this size. A block is large enough
+ * to get huge pages, and small enough for malloc to keep it for the next model. */
 #define BLOCK_BYTES (30 * LK_MIB)
 
 typedef struct {
     const nn_model *model;
     lk_engine engine;
-    size_t wanted; /* by the weights still to come */
+    size_t wanted; /* bytes that the remaining weights need */
     PyObject *block;
     char *next;
     size_t left;

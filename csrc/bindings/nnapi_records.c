@@ -24,7 +24,8 @@ static bool is_tensor_type(int type) {
            type == NN_QUANT16_ASYMM;
 }
 
-/* (array, type, scale, zero point, tensor), and a memory format if it is known */
+/* Reads a constant's record: (array, type, scale, zero point, tensor), and then a memory format if
+ * it is known. */
 static bool read_constant(nn_graph *graph, PyObject *record, nn_value *value) {
     PyArrayObject *array;
     PyObject *tensor;
@@ -59,7 +60,8 @@ static bool read_list(nn_graph *graph, PyObject *record, nn_value *value, int de
     const size_t first = NN_COUNT(nn_value, graph->items);
     const size_t count = (size_t)PyTuple_Size(record);
     *value = (nn_value){.kind = NN_IS_LIST, .is_stored = true, .list = {first, count}};
-    /* The items must lie side by side, ahead of those of any list among them. */
+    /* Reserves a place for each item first. They must be adjacent, and reading an inner list
+     * appends its own items. */
     for (size_t index = 0; index < count; index++) {
         if (!append(&graph->items, value, sizeof *value)) {
             return false;
@@ -98,7 +100,7 @@ static bool read_value(nn_graph *graph, PyObject *object, nn_value *value, int d
         value->kind = is_text ? NN_IS_TEXT : NN_IS_UNSUPPORTED;
         Py_ssize_t size = 0;
         value->text = is_text ? PyUnicode_AsUTF8AndSize(object, &size) : PyBytes_AsString(object);
-        /* It would compare equal to its first part. */
+        /* A string with a NUL in it would compare equal to the part before the NUL. */
         if (value->text && memchr(value->text, 0, (size_t)size)) {
             *value =
                 (nn_value){.kind = NN_IS_UNSUPPORTED, .text = "a string holds a null character"};
@@ -121,7 +123,7 @@ static bool read_value(nn_graph *graph, PyObject *object, nn_value *value, int d
     return depth < DEEPEST_LIST ? read_list(graph, object, value, depth) : malformed("a list");
 }
 
-/* (shape, type, scale, zero point, channels last) */
+/* Reads an input's record: (shape, type, scale, zero point, channels last). */
 static bool read_input(nn_graph *graph, PyObject *record) {
     PyObject *shape;
     int type;
@@ -160,7 +162,7 @@ static bool read_wires(nn_graph *graph, PyObject *slots, size_t *first, size_t *
     return true;
 }
 
-/* (kind, input slots, output slots) */
+/* Reads a node's record: (kind, input slots, output slots). */
 static bool read_node(nn_graph *graph, PyObject *record) {
     nn_record node = {0};
     if (PyTuple_Check(record) && PyTuple_Size(record) == 3) {

@@ -5,7 +5,7 @@
 #include "onnx/scan.h"
 #include "onnx/splice.h"
 
-/* The fill borrows from the tuple, whose items are all immutable. */
+/* Reads a fill from a tuple. The fill borrows the tuple's items, which are all immutable. */
 static bool parse_fill(PyObject *tuple, lk_fill *fill) {
     const char *dims;
     Py_ssize_t dims_size;

@@ -48,7 +48,8 @@ static bool parse_file_range(PyObject *tuple, lk_segment *segment) {
     return true;
 }
 
-/* False with an exception set. Release `held->buffer` either way. */
+/* Reads a Python object as a segment. Returns false with an exception set. The caller releases
+ * `held->buffer` either way. */
 static bool hold_segment(PyObject *object, held_segment *held) {
     lk_segment *segment = &held->segment;
     lk_status status = {.code = LK_STOPPED};
@@ -95,7 +96,7 @@ static void release_gil_again(callbacks *python) {
     python->thread = python->thread ? PyEval_SaveThread() : NULL;
 }
 
-/* The callee gets bytes of its own, since it may keep them. */
+/* Passes output to the Python callback. It gets a copy, since it may keep what it is given. */
 static bool take(void *context, const char *data, size_t size) {
     callbacks *python = context;
     lk_restore_gil(python->thread);
@@ -119,7 +120,8 @@ static bool put_object(lk_writer *writer, PyObject *object, lk_status *status) {
     held_segment held;
     bool ok = hold_segment(object, &held);
     if (ok) {
-        /* Even a small segment is slow if it fills the buffer. */
+        /* Even a small segment can wait for the file, if it fills the buffer. The GIL is released
+         * then. */
         const bool only_copies = lk_writer_only_copies(writer, &held.segment);
         python->thread = lk_release_gil_for(only_copies ? held.segment.size : SIZE_MAX);
         ok = lk_writer_put(writer, &held.segment, status);

@@ -9,7 +9,8 @@
 /* Room for `count` items, uninitialised. Null on failure. */
 void *lk_allocate(size_t count, size_t item_size, lk_status *status);
 
-/* A hint for a large block that is about to be written in full: far fewer page faults. */
+/* Asks for huge pages for a large block that is about to be written in full. That saves most of its
+ * page faults. */
 void lk_prefer_huge_pages(void *memory, size_t size);
 
 /* Starts as {0}. */

@@ -12,7 +12,8 @@
 #endif
 #endif
 
-/* With a check around every access, unrolled kernels take minutes to compile. */
+/* Sanitized builds neither inline nor unroll: with a check around every access, the kernels would
+ * take minutes to compile. */
 #if defined(__GNUC__) && !defined(LK_SANITIZED)
 #define LK_ALWAYS_INLINE static inline __attribute__((always_inline))
 #define LK_UNROLL _Pragma("GCC unroll 16")
@@ -22,8 +23,8 @@
 #endif
 
 #ifdef __GNUC__
-/* Into the L2 cache: a fetch into L1 holds one of the few slots that demand loads need. The sum is
- * made of integers, since it may lie outside the object. */
+/* Prefetches into the L2 cache, since a fetch into L1 holds one of the few slots that real loads
+ * need. The address is computed in integers, because it may lie outside the object. */
 #define LK_PREFETCH(base, offset)                                                                  \
     __builtin_prefetch((const void *)((uintptr_t)(base) + (offset)), 0, 2)
 #define LK_NO_UNROLL _Pragma("GCC unroll 1")
@@ -35,7 +36,7 @@
 #endif
 
 #ifdef __MINGW32__
-/* Its plain "printf" stands for an old Microsoft one, which lacks %zu. */
+/* To MinGW, the plain "printf" format means an old Microsoft one, which lacks %zu. */
 #include <stdio.h>
 #define LK_PRINTF(text, first) __attribute__((format(__MINGW_PRINTF_FORMAT, text, first)))
 #elif defined(__GNUC__)

@@ -27,7 +27,7 @@ static ptrdiff_t write_some(int file, const char *data, size_t size) {
 }
 
 static ptrdiff_t read_some(int file, uint64_t offset, char *data, size_t size) {
-    /* Not a seek and a read, since two threads may read one file. */
+    /* Passes the offset with the read, and does not seek, since two threads may read one file. */
     OVERLAPPED place = {.Offset = (DWORD)offset, .OffsetHigh = (DWORD)(offset >> 32)};
     DWORD count = 0;
     if (ReadFile((HANDLE)_get_osfhandle(file), data, (DWORD)size, &count, &place) ||
@@ -57,7 +57,8 @@ static ptrdiff_t read_some(int file, uint64_t offset, char *data, size_t size) {
 
 void lk_file_reserve(int file, size_t size) {
 #ifdef FALLOC_FL_KEEP_SIZE
-    /* Not posix_fallocate, which writes to every block where the file system cannot reserve. */
+    /* Uses fallocate, since posix_fallocate writes to every block where the file system cannot
+     * reserve. */
     (void)fallocate(file, FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
 #else
     (void)file;

@@ -72,7 +72,8 @@ static void yield_core(void) { sched_yield(); }
 int64_t lk_process_id(void) { return getpid(); }
 #endif
 
-/* About a third of a millisecond on an idle core. */
+/* How often a waiting thread yields before it sleeps: about a third of a millisecond on an idle
+ * core. */
 #define TRIES_BEFORE_SLEEP 1000
 
 void lk_monitor_leave_changed(lk_monitor *monitor) {

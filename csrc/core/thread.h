@@ -23,7 +23,7 @@ typedef struct {
 #define LK_MONITOR_INITIALIZER {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER}
 #endif
 
-/* Memory bandwidth runs out well before this. */
+/* The most threads in one call. Memory bandwidth runs out well before this. */
 #define LK_MAX_THREADS 16
 
 /* Starts as {0}, and must stay in place until lk_task_wait returns. */
@@ -37,13 +37,14 @@ typedef struct {
 /* Runs work(context) on a new thread. False if the system has none to give. */
 bool lk_task_start(lk_task *task, void (*work)(void *context), void *context);
 
-/* Does nothing for a task that is not running. */
+/* Waits for the task's thread to end. Does nothing for a task that is not running. */
 void lk_task_wait(lk_task *task);
 
 /* Calls work(context, part) for each part below `parts` (LK_MAX_THREADS at most), side by side. */
 void lk_parallel_for(size_t parts, void (*work)(void *context, size_t part), void *context);
 
-/* Differs in a forked child, which has none of its parent's other threads. */
+/* The id of this process. A change shows that we are in a forked child, which has none of its
+ * parent's other threads. */
 int64_t lk_process_id(void);
 
 /* A monitor is a lock, whose holder can wait for another thread to change what it guards. */
@@ -51,8 +52,9 @@ void lk_monitor_enter(lk_monitor *monitor);
 void lk_monitor_leave(lk_monitor *monitor);
 void lk_monitor_leave_changed(lk_monitor *monitor);
 
-/* May return with nothing changed. `tries` counts the earlier calls that waited for the same thing:
- * the first few only yield, since waking a thread takes longer than most waits last. */
+/* Waits for another thread to signal a change, and may also return without one. `tries` counts the
+ * earlier calls that waited for the same thing: the first few only yield, since waking a thread
+ * takes longer than most waits last. */
 void lk_monitor_wait(lk_monitor *monitor, size_t tries);
 
 void lk_monitor_destroy(lk_monitor *monitor);

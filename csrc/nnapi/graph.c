@@ -35,7 +35,8 @@ static const nn_operator *find_operator(const nn_graph *graph, const char *name,
     return place == NN_ABSENT ? NULL : &families[place / ROWS_PER_FAMILY][place % ROWS_PER_FAMILY];
 }
 
-/* Moves a refusal from the model to the list of problems. Only a want of memory stays. */
+/* Moves a refusal from the model's status to the list of problems, so that the walk can go on.
+ * Running out of memory is not moved, and ends the walk. */
 static void settle(nn_graph *graph, nn_place place, size_t index) {
     nn_model *model = &graph->model;
     const lk_code code = model->status.code;
@@ -110,7 +111,7 @@ static bool may_be_view(const nn_node *node, const nn_tensor *result) {
     if (!(flags & NN_CASTS) || nn_is_number(nn_arg(node, 0))) {
         return flags & NN_VIEW;
     }
-    /* Only a memory format can follow `copy`. */
+    /* `copy` is the last argument, or the one before a memory format. */
     const nn_value last = nn_arg(node, node->count - 1);
     const nn_value copy = last.kind == NN_IS_BOOL ? last : nn_arg(node, node->count - 2);
     const bool copies = copy.kind == NN_IS_BOOL && nn_is(copy.size, 1);
@@ -175,7 +176,8 @@ static void set_outputs(const nn_node *node, const nn_record *record, nn_value r
 
 static void lower_nodes(nn_graph *graph, size_t first, size_t end, int depth);
 
-/* Scripted layers branch on ranks and fixed sizes. Returns the length of both branches. */
+/* Lowers the branch of a prim::If that is taken, which ranks or fixed sizes must decide. Returns
+ * the number of nodes in both branches. */
 static size_t lower_branch(const nn_node *node, size_t index, size_t end, int depth) {
     nn_model *model = node->model;
     const size_t room = end - index - 1;

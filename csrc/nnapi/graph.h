@@ -30,7 +30,7 @@ typedef struct {
     uint8_t bits;   /* the width of such a tensor's dtype, if the number is a float */
     nn_memory_format format; /* of a constant */
     union {
-        nn_size size; /* of a bool too */
+        nn_size size; /* the value of an int or a bool */
         double real;
         const char *text;
         size_t index; /* into the graph's constants or tensors */
@@ -45,8 +45,8 @@ typedef struct {
 typedef struct {
     nn_tensor operand;
     size_t storage;     /* the tensor whose memory this one may share; its own index if none */
-    size_t writes;      /* to its storage, if it owns one */
-    size_t writes_seen; /* those that `operand` reflects */
+    size_t writes;      /* in-place writes to its storage, if it owns one */
+    size_t writes_seen; /* how many of them `operand` reflects */
     bool is_stored;     /* a view of a constant or a buffer */
     nn_memory_format format;
 } nn_live_tensor;

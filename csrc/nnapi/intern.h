@@ -14,10 +14,10 @@ typedef struct {
     lk_buffer keys;
 } nn_map;
 
-/* NN_ABSENT if the key is not there. */
+/* Returns the key's number, or NN_ABSENT if it is not there. */
 int32_t nn_map_find(const nn_map *map, const void *key, size_t size);
 
-/* The key must be new, and not empty. */
+/* Adds a key, which must be new and not empty. */
 bool nn_map_add(nn_map *map, const void *key, size_t size, int32_t number, lk_status *status);
 
 void nn_map_free(nn_map *map);

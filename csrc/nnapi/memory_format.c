@@ -5,7 +5,8 @@
 /* The numbers of c10::MemoryFormat. */
 enum { TORCH_CONTIGUOUS = 0, TORCH_CHANNELS_LAST = 2 };
 
-/* From here on, a PyTorch without oneDNN convolves with NNPACK, whose results are contiguous. */
+/* From this batch size on, a PyTorch without oneDNN convolves with NNPACK, whose results are
+ * contiguous. */
 enum { NNPACK_BATCH = 16 };
 
 static nn_live_tensor *live(const nn_graph *graph, nn_value value) {
@@ -69,7 +70,8 @@ static nn_memory_format format_of_map(const nn_node *node, const nn_tensor *resu
     return leads ? format : NN_FORMAT_UNKNOWN;
 }
 
-/* The images are a list, or the first argument. A weight can only bring about channels-last. */
+/* The format that the node's images share. They are a list, or the first argument. A weight can
+ * only turn the result to channels-last. */
 static nn_memory_format shared_format(const nn_node *node) {
     const nn_graph *graph = node->graph;
     const nn_value images = nn_arg(node, 0);
@@ -105,7 +107,7 @@ nn_memory_format nn_format_of_result(const nn_node *node, const nn_tensor *resul
     if (format & NN_CONTIGUOUS && strcmp(node->op->name, "aten::permute") == 0) {
         return moves_last_axis_to_channels(node) ? NN_CHANNELS_LAST : NN_FORMAT_UNKNOWN;
     }
-    /* Quantized kernels choose their own. */
+    /* Quantized kernels choose a format of their own, which we do not follow. */
     if (result->type != NN_FLOAT) {
         return NN_FORMAT_UNKNOWN;
     }

@@ -62,7 +62,7 @@ static bool check_shape(nn_model *model, const nn_tensor *tensor) {
     for (int axis = 0; axis < tensor->rank; axis++) {
         const nn_size size = tensor->shape[axis];
         if (!nn_is_fixed(size)) {
-            /* The script asserts nothing twice. */
+            /* This is cheap to repeat, since the script keeps each check only once. */
             nn_require_at_least(model, size, 1, "a tensor would be empty");
         } else if (NN_CHECK(model, size.offset > 0,
                             "a tensor would be empty, and NNAPI reads a size of 0 as unknown") &&

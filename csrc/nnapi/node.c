@@ -17,8 +17,9 @@ static const char *const kind_names[] = {
     [NN_IS_TENSOR] = "a tensor that depends on the inputs",
 };
 
-/* A list that a node made has a spare item ahead of its first. Once the list is changed, that holds
- * its successor, so that every name of the list sees the change. */
+/* Finds the place that holds a list's successor. A list that a node made has a spare item ahead of
+ * its first. Once the list is changed, that item holds the new list, so every name of the list sees
+ * the change. */
 static nn_value *successor_of(const nn_node *node, nn_value list) {
     return &NN_ITEMS(nn_value, node->graph->items)[list.list.first - 1];
 }

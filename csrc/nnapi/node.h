@@ -62,7 +62,7 @@ extern const nn_operator nn_shape_operators[];
 extern const nn_operator nn_slice_operators[];
 extern const nn_operator nn_value_operators[];
 
-/* An argument or an item past the last is None. */
+/* These give an argument or an item, or None for an index past the last. */
 nn_value nn_arg(const nn_node *node, size_t index);
 nn_value nn_item(const nn_node *node, nn_value list, size_t index);
 
@@ -70,7 +70,7 @@ static inline bool nn_is_none(const nn_node *node, size_t index) {
     return nn_arg(node, index).kind == NN_IS_NONE;
 }
 
-/* Whether it depends on the inputs or not. */
+/* Whether the value is a tensor: one that the model computes, or a constant. */
 static inline bool nn_is_tensor(nn_value value) {
     return value.kind == NN_IS_TENSOR || value.kind == NN_IS_CONSTANT;
 }
@@ -94,7 +94,7 @@ nn_tensor nn_as_tensor(const nn_node *node, nn_value value, bool nhwc);
 /* Fails for a float tensor of rank 0 that is not float32, where the result would take its dtype. */
 void nn_require_float32(const nn_node *node, nn_value value);
 
-/* An axis below `rank`, counted from the front. */
+/* Reads an axis, which must be below `rank`, and counts it from the front. */
 int nn_as_axis(const nn_node *node, nn_value value, int rank);
 
 int64_t nn_int_arg(const nn_node *node, size_t index);
@@ -102,22 +102,23 @@ double nn_real_arg(const nn_node *node, size_t index);
 nn_tensor nn_tensor_arg(const nn_node *node, size_t index);
 bool nn_text_arg_is(const nn_node *node, size_t index, const char *text);
 
-/* The type and shape alone. A write to a tensor leaves them, and a constant's need no operand. */
+/* Gives an argument's type and shape, without making an operand. That also works for a tensor that
+ * has been written to, and for a constant. */
 nn_tensor nn_described(const nn_node *node, size_t index);
 
-/* A tensor that must have rank 4. */
+/* Reads a tensor argument, which must have rank 4. */
 nn_tensor nn_image_arg(const nn_node *node, size_t index);
 
-/* A scale, and the zero point that follows it. */
+/* Reads a scale, and the zero point that follows it. */
 nn_grid nn_grid_arg(const nn_node *node, size_t index);
 
 /* The entry for the height (0) or width (1), in a list where one entry can stand for both. */
 nn_value nn_pair_item(const nn_node *node, nn_value list, size_t axis);
 
-/* Such an entry that must lie between `least` and the top of int32. */
+/* The same as an integer, which must lie between `least` and the top of int32. */
 int64_t nn_pair_int(const nn_node *node, nn_value list, size_t axis, int64_t least);
 
-/* A list of sizes, one for each axis of a tensor. Returns how many. */
+/* Reads a list of sizes, one for each axis of a tensor. Returns how many there are. */
 int nn_shape_arg(const nn_node *node, size_t index, nn_size *shape);
 
 static inline nn_value nn_size_value(nn_size size) {
@@ -135,7 +136,7 @@ static inline nn_value nn_boxed_real(double number, uint8_t bits) {
 /* A new tensor of the program, which may share the memory of `viewed` if that is a tensor. */
 nn_value nn_tensor_value(nn_graph *graph, nn_tensor operand, nn_value viewed);
 
-/* Lists are built one at a time. */
+/* Starts a new list. It must be complete before the next one is started. */
 nn_value nn_new_list(const nn_node *node);
 void nn_extend(const nn_node *node, nn_value *list, nn_value item);
 

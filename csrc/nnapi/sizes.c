@@ -6,7 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Far above any size, and low enough that no sum of two overflows. */
+/* The largest integer that we compute with. It is far above any size, and no sum of two
+ * overflows. */
 #define LARGEST 0x1p61
 
 enum { LONGEST_LINE = 512 };
@@ -24,7 +25,8 @@ nn_term nn_term_of(nn_size size) {
     return term;
 }
 
-/* The decimal point is put in by hand, since the one that is printed depends on the locale. */
+/* Writes a number for the script. The decimal point is put in by hand, since printf's depends on
+ * the locale. */
 static nn_term float_term(double positive) {
     char printed[40];
     (void)snprintf(printed, sizeof printed, "%.16e", positive);

@@ -9,7 +9,7 @@ static inline nn_size nn_fixed(int64_t number) { return (nn_size){.offset = numb
 
 static inline bool nn_is_fixed(nn_size size) { return size.variable == 0; }
 
-/* These two are true only of what is certain now. */
+/* These two compare sizes. They are false unless the answer is certain now. */
 static inline bool nn_is(nn_size size, int64_t number) {
     return nn_is_fixed(size) && size.offset == number;
 }
@@ -48,7 +48,7 @@ nn_size nn_broadcast(nn_model *model, nn_size a, nn_size b);
 /* These fail now if they can tell, and otherwise make the script check. `cause` is a literal. */
 void nn_require_equal(nn_model *model, nn_size a, nn_size b, const char *cause);
 void nn_require_at_least(nn_model *model, nn_size size, int64_t least, const char *cause);
-/* For a flexible size only. */
+/* Makes the script check that a flexible size times the factor is whole. */
 void nn_require_whole_multiple(nn_model *model, nn_size size, double factor, const char *cause);
 
 #endif

@@ -6,7 +6,7 @@ nn_tensor nn_apply(nn_model *model, nn_opcode code, nn_tensor x) {
 }
 
 nn_tensor nn_copy(nn_model *model, nn_tensor x) {
-    /* CAST takes the other types on earlier devices than RESHAPE does. */
+    /* Other types are copied by CAST, since RESHAPE takes them only on newer devices. */
     if (x.type != NN_FLOAT && x.type != NN_QUANT8) {
         return nn_apply(model, NN_CAST, x);
     }
@@ -145,7 +145,8 @@ nn_tensor nn_pad(nn_model *model, nn_tensor x, const nn_margins *margins) {
     return x;
 }
 
-/* NNAPI aligns the last axes, which are other ones in NHWC. A lone number suits any layout. */
+/* Lays an operand out to broadcast against an NHWC tensor. NNAPI aligns the last axes, which are
+ * other ones in NHWC. A lone number suits any layout. */
 static nn_tensor beside_nhwc(nn_model *model, nn_tensor x) {
     if (x.rank == 0 || (x.rank == 1 && nn_is(x.shape[0], 1))) {
         return x;

@@ -8,7 +8,7 @@
 
 enum { SIGN_BIT = 128 };
 
-/* PyTorch's loader holds a buffer's size in an int32. */
+/* Counts a constant's bytes, and fails above int32, in which PyTorch's loader holds the size. */
 static bool count_bytes(nn_model *model, const nn_constant *constant, size_t *bytes) {
     *bytes = nn_item_size(constant->type);
     bool fits = true;

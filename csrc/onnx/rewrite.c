@@ -6,7 +6,8 @@
 
 #include "core/sizes.h"
 
-/* Model bytes start to end give way to text bytes text_start to text_end. */
+/* A replacement: the model's bytes from `start` to `end` give way to those from `text_start` to
+ * `text_end` of the new text. */
 typedef struct {
     size_t start;
     size_t end;
@@ -45,7 +46,7 @@ static bool visit_tensor(walker *walk, lk_cursor tensor, size_t *size) {
            lk_buffer_append(&walk->replacements, &entry, sizeof entry, walk->status);
 }
 
-/* Gives the message's new size. */
+/* Lists the replacements within one message, and gives its new size. */
 static bool visit(walker *walk, lk_cursor cursor, lk_onnx_message kind, size_t depth,
                   size_t *size) {
     lk_status *status = walk->status;

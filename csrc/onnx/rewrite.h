@@ -6,16 +6,16 @@
 #include "onnx/schema.h"
 
 typedef struct {
-    size_t offset; /* in the bytes around it */
+    size_t offset; /* of the hole, in the rewritten bytes */
     size_t size;
-    size_t id; /* the editor's own */
+    size_t id; /* chosen by the callback that made the hole */
 } lk_hole;
 
 /* The new content of one TensorProto. */
 typedef struct {
     bool changed;
     bool has_hole;
-    lk_buffer *bytes; /* append to it */
+    lk_buffer *bytes; /* the callback appends the new fields here */
     lk_hole hole;     /* its offset is in `bytes` */
 } lk_tensor_edit;
 

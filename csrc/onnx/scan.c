@@ -64,7 +64,7 @@ static bool read_flat_field(scanner *scan, size_t at, size_t end, lk_field *fiel
     return lk_wire_next_flat(&cursor, field, scan->status);
 }
 
-/* As lk_wire_next: a group is one field. */
+/* Reads one field through the window. As with lk_wire_next, a group counts as one field. */
 static bool read_field(scanner *scan, size_t at, size_t end, lk_field *field) {
     size_t depth = 0;
     if (!read_flat_field(scan, at, end, field) || !lk_wire_nest(field, &depth, scan->status)) {
@@ -93,7 +93,8 @@ static bool put_stub(scanner *scan, const lk_field *data) {
            lk_buffer_append(scan->out, bytes, sizeof bytes, scan->status);
 }
 
-/* A tensor whose numbers are not in one piece is copied whole. */
+/* Copies a tensor, with a stub in place of its numbers if they are large. One whose numbers are not
+ * in one piece is copied whole. */
 static bool scan_tensor(scanner *scan, size_t start, size_t end) {
     lk_field data = {0};
     lk_field field;

@@ -12,7 +12,8 @@ typedef struct {
     size_t fill_count;
 } splicer;
 
-/* Leaves `*index` alone for a tensor that is no stub. */
+/* Sets `*index` to the stub's index among the fills. Leaves it alone for a tensor that is no
+ * stub. */
 static bool find_stub(const splicer *job, lk_cursor tensor, uint64_t *index, lk_status *status) {
     while (tensor.at < tensor.end) {
         lk_field field;
@@ -92,7 +93,8 @@ static bool is_replaced(const lk_field *field, const lk_fill *fill) {
     }
 }
 
-/* Fields go out in the order of their numbers, as protobuf's own writers have it. */
+/* Rewrites one stub as a real tensor. Fields go out in the order of their numbers, as protobuf's
+ * own writers have it. */
 static bool fill_stub(void *context, lk_cursor tensor, lk_tensor_edit *edit, lk_status *status) {
     const splicer *job = context;
     uint64_t index = UINT64_MAX;

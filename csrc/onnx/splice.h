@@ -16,7 +16,7 @@ typedef struct {
     const char *location;
     size_t location_size;
     uint64_t offset;
-    uint32_t field; /* that the hole is in; 0 for raw_data */
+    uint32_t field; /* the number of the field that holds the hole; 0 for raw_data */
 } lk_fill;
 
 bool lk_onnx_splice(const uint8_t *skeleton, size_t size, const uint8_t marker[LK_MARKER_SIZE],

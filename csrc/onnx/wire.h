@@ -10,7 +10,7 @@
 /* Protobuf's own parsers stop at this many nested messages. */
 #define LK_WIRE_MAX_DEPTH 100
 
-/* A tag and a varint. */
+/* The most bytes that a tag and a varint take together. */
 #define LK_WIRE_LONGEST_HEADER 20
 
 enum {
@@ -59,7 +59,7 @@ size_t lk_wire_varint_size(uint64_t value);
 
 bool lk_wire_put_varint(lk_buffer *out, uint64_t value, lk_status *status);
 
-/* A tag, and then a VARINT field's value or a BYTES field's length. */
+/* Appends a tag, and then a VARINT field's value or a BYTES field's length. */
 bool lk_wire_put_field(lk_buffer *out, uint32_t number, uint32_t type, uint64_t value,
                        lk_status *status);
 

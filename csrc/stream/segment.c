@@ -64,7 +64,8 @@ size_t lk_segment_next_piece(const lk_segment *segment, size_t offset, size_t ro
         return lk_view_next_run(&segment->view, offset / item_size, room / item_size) * item_size;
     }
     case LK_SEGMENT_PACKED:
-        /* A group of fields takes as many bytes as one field has bits. */
+        /* Rounds down to whole groups of eight fields. A group takes as many bytes as one field has
+         * bits. */
         return room - room % segment->packing.bits;
     default:
         return room;

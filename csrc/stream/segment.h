@@ -19,7 +19,7 @@ typedef struct {
 
 bool lk_segment_of_bytes(lk_segment *segment, const void *data, size_t size, lk_status *status);
 
-/* `segment->view` must be set. `packing` may be null. */
+/* Completes a segment whose `view` is set. `packing` may be null. */
 bool lk_segment_of_view(lk_segment *segment, const lk_packing *packing, lk_status *status);
 
 void lk_segment_of_file(lk_segment *segment, int file, uint64_t offset, size_t size);

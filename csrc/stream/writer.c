@@ -8,13 +8,14 @@
 /* From this size on, bytes that are already in order skip the buffer. */
 #define DIRECT_WRITE (128 * LK_KIB)
 
-/* Fits in a core's own cache. */
+/* The size of a piece, which fits in a core's own cache. */
 #define PIECE (512 * LK_KIB)
 
-/* An output below this is written before another thread would have started. */
+/* A smaller output gets no more threads: it is written before one would have started. */
 #define SHARED_OUTPUT (2 * LK_MIB)
 
-/* Memory needs no buffer, and is cut into pieces only so that the sink can stop the work. */
+/* Output to memory needs no buffer. It is cut into pieces only so that the sink can stop the
+ * work. */
 #define MEMORY_PIECE (64 * LK_MIB)
 
 void lk_writer_open(lk_writer *writer, const lk_engine *engine, const lk_sink *sink) {
@@ -45,7 +46,8 @@ static bool fail(const lk_lane *lane, const lk_status *status) {
     return false;
 }
 
-/* What a callback has raised comes before any failure of another lane. */
+/* Stops the writer because a callback asked. Its error is reported, whatever other lanes have
+ * failed with. */
 static bool stop(lk_writer *writer) {
     lk_monitor_enter(&writer->monitor);
     lk_status_set(&writer->failure, LK_STOPPED, "stopped");
@@ -55,8 +57,8 @@ static bool stop(lk_writer *writer) {
     return false;
 }
 
-/* The caller's own code may fork. The child shares the file with its parent and lacks the other
- * lanes' threads, so there the writer fails, and waits for nothing that they held. */
+/* Fails the writer if we are in a forked child, as a callback can bring about. The child shares the
+ * file with its parent and lacks the other lanes' threads, so it must not write or wait. */
 static bool end_if_forked(lk_writer *writer) {
     if (writer->sink.memory || writer->sink.take || writer->process == lk_process_id()) {
         return false;
@@ -236,7 +238,7 @@ bool lk_writer_only_copies(const lk_writer *writer, const lk_segment *segment) {
            (!direct_bytes(segment) && writer->lanes->filled + segment->size <= PIECE);
 }
 
-/* Any failure, of this lane or another, reaches the caller here. */
+/* Returns false, with the cause in `status`, if any lane has failed. */
 static bool is_sound(lk_writer *writer, lk_status *status) {
     lk_monitor_enter(&writer->monitor);
     const bool has_failed = writer->is_over;

@@ -12,7 +12,7 @@
 
 #define LK_WRITER_BUFFER (4 * LK_MIB)
 
-/* Only one lane writes at a time, and this many keep the file busy. */
+/* The most lanes. Only one writes at a time, and this many keep the file busy. */
 #define LK_WRITER_LANES 4
 
 /* Both callbacks run on the caller's thread. Either stops the writer by returning false. */
@@ -61,7 +61,7 @@ void lk_writer_open(lk_writer *writer, const lk_engine *engine, const lk_sink *s
 /* Whether putting this segment only copies it, with no wait for a file or a callback. */
 bool lk_writer_only_copies(const lk_writer *writer, const lk_segment *segment);
 
-/* The segment's memory is no longer needed once this returns. */
+/* Adds a segment to the output. Its memory is no longer needed once this returns. */
 bool lk_writer_put(lk_writer *writer, const lk_segment *segment, lk_status *status);
 
 /* Sends all that is still buffered. */

@@ -42,7 +42,8 @@ typedef struct {
     lk_copy_axis outer[LK_MAX_RANK];
 } schedule;
 
-/* An odd number of cache lines, so that staged rows spread over all the cache's sets. */
+/* Rounds a staged row up to an odd number of cache lines, so that the rows spread over all the
+ * cache's sets. */
 static size_t staged_stride(size_t bytes) {
     return ((bytes + LK_CACHE_LINE - 1) / LK_CACHE_LINE | 1) * LK_CACHE_LINE;
 }
@@ -82,7 +83,7 @@ static void copy_block(const schedule *job, const lk_plane *block, size_t next) 
     }
 }
 
-/* From the source of the block at (row, col) to that of the block after it. */
+/* The distance in the source from the block at (row, col) to the next block. */
 static size_t to_next_block(const schedule *job, size_t row, size_t col) {
     const size_t src_row = (size_t)job->plane.src_row;
     const size_t src_col = (size_t)job->plane.src_col;
@@ -215,7 +216,7 @@ static void choose_blocks(schedule *job) {
         rows = block_side(rows, LK_STAGED_RUN / width);
         cols = block_side(cols, lk_min(LK_STAGED_RUN / width, STAGED_COLS));
     } else if (rows * cols * width <= THIN_BLOCK) {
-        /* One block. */
+        /* The whole plane is one block. */
     } else if (rows * width <= SHORT_SIDE) {
         cols = block_side(cols, thin_block_length(rows * width));
     } else if (cols * width <= SHORT_SIDE && cols <= FOLLOWED_COLS) {
@@ -230,8 +231,8 @@ static void choose_blocks(schedule *job) {
     job->block_cols = cols;
 }
 
-/* Small planes that lie back to back on both sides, as conv weights do, are visited in an order
- * that the processor cannot foresee. But source and output advance in step. */
+/* Sets the prefetch hints for small planes that lie back to back on both sides, as conv weights do.
+ * The processor cannot foresee the order within them, but source and output advance in step. */
 static void choose_prefetch(schedule *job, const lk_box *box) {
     lk_plane *plane = &job->plane;
     const size_t bytes = plane->rows * plane->cols * plane->width;

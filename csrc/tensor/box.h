@@ -15,7 +15,7 @@ typedef struct {
     lk_copy_axis axes[LK_MAX_RANK];
 } lk_box;
 
-/* Fails only for want of memory. */
+/* Copies the box, and casts its items if asked. It fails only when memory runs out. */
 bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *cast,
                  lk_status *status);
 

@@ -4,7 +4,7 @@
 #include "core/thread.h"
 #include "tensor/box.h"
 
-/* Below this for each, starting a thread costs more than it saves. */
+/* The least work for one thread. Below it, starting a thread costs more than it saves. */
 #define BYTES_PER_THREAD LK_MIB
 
 typedef struct {
@@ -16,7 +16,8 @@ typedef struct {
     lk_status statuses[LK_MAX_THREADS];
 } shared_box;
 
-/* The outermost axis that leaves each part whole tiles and cache lines, or else the longest. */
+/* Picks the axis along which threads share a box: the outermost that leaves each whole tiles and
+ * cache lines, or else the longest. */
 static size_t axis_to_share(const lk_box *box, size_t parts) {
     size_t longest = 0;
     for (size_t index = 0; index < box->rank; index++) {

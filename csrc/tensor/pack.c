@@ -70,7 +70,8 @@ LK_ALWAYS_INLINE bool in_range(uint64_t item, bool is_signed, const lk_packing *
            (int64_t)item <= packing->high;
 }
 
-/* Bytes are the common case. This loop vectorises, and the general one does not. */
+/* The range check for items of one byte, which are the common case. This loop vectorises, and the
+ * general one does not. */
 static bool bytes_in_range(const char *items, size_t count, const lk_packing *packing) {
     const uint8_t flip = packing->is_signed ? 0x80 : 0;
     uint8_t lowest = UINT8_MAX;

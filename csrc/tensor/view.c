@@ -76,7 +76,8 @@ size_t lk_view_next_run(const lk_view *view, size_t first, size_t limit) {
          axis--) {
         slab *= view->axes[axis - 1].extent;
     }
-    /* Whole groups of slabs fill the kernels' tiles. */
+    /* Ends the run on a multiple of this many slabs if it can, since that fills the kernels'
+     * tiles. */
     enum { GROUP = 64 };
     if (slab <= limit / GROUP) {
         slab *= GROUP;

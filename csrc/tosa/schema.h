@@ -30,7 +30,7 @@ typedef struct lk_tosa_table {
 
 extern const lk_tosa_table lk_tosa_graph;
 
-/* False for a kind that we do not know. */
+/* Gives the layout of an attribute's table. Returns false for a kind that we do not know. */
 bool lk_tosa_attribute(uint8_t kind, lk_tosa_table *table);
 
 #endif

@@ -47,7 +47,8 @@ static bool read_number(const walk *w, size_t at, size_t width, uint64_t *value)
     return true;
 }
 
-/* The number must have been read from there. */
+/* Overwrites a number in the moved copy. There is no bounds check, so it must have been read from
+ * there before. */
 static void write_number(const walk *w, size_t at, size_t width, uint64_t value) {
     for (size_t byte = 0; w->moved && byte < width; byte++) {
         w->moved[at + byte] = (uint8_t)(value >> (8 * byte));
@@ -76,7 +77,8 @@ static bool fits_flatbuffer(const walk *w, uint64_t end) {
 /* Reads the offset at `at`, and rewrites it. What it leads to begins with four bytes or more. */
 static bool follow(walk *w, size_t at, size_t *target) {
     uint64_t distance;
-    /* A builder writes each offset for one use. Shared tables could multiply the work. */
+    /* Limits the work. A builder uses each offset once, but a damaged file could share tables and
+     * multiply the steps. */
     if (w->steps_left-- == 0) {
         return LK_FAIL(w->status, LK_INVALID, "the flatbuffer has more offsets than it can hold");
     }
@@ -88,7 +90,7 @@ static bool follow(walk *w, size_t at, size_t *target) {
     return fits_flatbuffer(w, new_position(w, *target) + OFFSET_SIZE);
 }
 
-/* A tensor's data. If it is a stub, the number at `length_at` becomes the real length. */
+/* Visits a tensor's data. If it is a stub, the number at `length_at` becomes the real length. */
 static bool visit_data(walk *w, uint64_t start, size_t length_at, size_t length_width) {
     uint64_t length;
     uint64_t index;
@@ -114,7 +116,7 @@ static bool visit_data(walk *w, uint64_t start, size_t length_at, size_t length_
 
 static bool visit_table(walk *w, size_t table, const lk_tosa_table *layout);
 
-/* A vector of offsets: to tables, or with no layout to strings. */
+/* Visits a vector of offsets. They lead to tables, or to strings if there is no layout. */
 // NOLINTNEXTLINE(misc-no-recursion): the schema has no cycle, and is five tables deep
 static bool visit_list(walk *w, size_t list, const lk_tosa_table *layout) {
     uint64_t count;

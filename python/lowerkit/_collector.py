@@ -7,8 +7,11 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """An edit's index is many small lists that all live to its end, and that the collector would
-    walk again and again: a third of the time at 90,000 nodes."""
+    """Turns the cycle collector off for a block.
+
+    An edit's index is many small lists that all live to its end. The collector would walk them
+    again and again, which takes a third of the time at 90,000 nodes.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

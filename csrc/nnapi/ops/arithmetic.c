@@ -24,7 +24,8 @@ static nn_tensor operand_of(const nn_node *node, nn_value value, bool as_float, 
     return as_float ? nn_cast(node->model, operand, NN_FLOAT) : operand;
 }
 
-/* Such a tensor keeps its dtype beside any float of rank 0. */
+/* Whether the value is a float tensor of rank 1 or more. Such a tensor keeps its dtype beside any
+ * float of rank 0. */
 static bool is_float_with_axes(const nn_node *node, nn_value value) {
     return !nn_is_number(value) && is_float(node, value) &&
            (value.kind == NN_IS_CONSTANT || nn_as_tensor(node, value, false).rank > 0);
@@ -54,7 +55,7 @@ static nn_tensor promoted(const nn_node *node, nn_value value, promotion to) {
     return operand_of(node, value, to.as_float, to.nhwc);
 }
 
-/* The first two arguments. */
+/* Reads the first two arguments as operands of one type. */
 static void read_operands(const nn_node *node, bool as_float, nn_tensor operands[2]) {
     const nn_value values[] = {nn_arg(node, 0), nn_arg(node, 1)};
     promotion to = promotion_of(node, values, LK_COUNT_OF(values));
@@ -100,7 +101,7 @@ static nn_tensor divide(const nn_node *node) {
                    "NNAPI has no division that rounds towards zero");
     nn_tensor operands[2];
     read_operands(node, !floors, operands);
-    /* FLOOR after DIV is not the same: 1 // 0.1 is 9. */
+    /* Floats have no floor division here. FLOOR after DIV would differ: 1 // 0.1 is 9, not 10. */
     (void)NN_CHECK(node->model, !floors || operands[0].type == NN_INT,
                    "NNAPI has floor division only for int32");
     return nn_combine(node->model, NN_DIV, NN_FUSE_NONE, operands[0], operands[1], NULL);
@@ -154,7 +155,8 @@ static nn_tensor quantized_binary(const nn_node *node) {
     nn_tensor operands[2];
     read_operands(node, false, operands);
     (void)NN_CHECK(model, nn_is_quantized(operands[0].type), "the operands are not quantized");
-    /* NNAPI's quantized MUL can only scale down. */
+    /* NNAPI's quantized MUL needs a result's scale above the product of its inputs'. Otherwise we
+     * multiply in float32. */
     if (code != NN_MUL ||
         (float)grid.scale > (float)operands[0].grid.scale * (float)operands[1].grid.scale) {
         return nn_combine(model, code, node->op->fuse, operands[0], operands[1], &grid);

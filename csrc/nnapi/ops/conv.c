@@ -56,8 +56,9 @@ static convolution read_convolution(const nn_node *node, const nn_value *fields)
     return conv;
 }
 
-/* The weight with zeros for what the operation lacks: between its cells for dilation, after them
- * up to the window's extent, and, if transposed, between the channels of different groups. */
+/* Spreads the weight with zeros, to express what NNAPI's operation lacks. They go between its cells
+ * for dilation, after them up to the window's extent, and, if transposed, between the channels of
+ * different groups. */
 static nn_constant spread_weight(nn_model *model, const convolution *conv) {
     const nn_constant *weight = &conv->weight;
     nn_constant spread = *weight;
@@ -89,8 +90,8 @@ static nn_constant spread_weight(nn_model *model, const convolution *conv) {
     return spread;
 }
 
-/* The far side is cropped less by the output padding. Where that is not enough, the kernel grows.
- */
+/* The size of a transposed convolution's result. Output padding crops the far side less, and where
+ * that is not enough, the kernel grows. */
 static nn_size transposed_size(nn_model *model, convolution *conv, size_t axis, nn_size size) {
     nn_window *window = &conv->windows[axis];
     window->after.offset -= conv->output_padding[axis];
@@ -103,7 +104,8 @@ static nn_size transposed_size(nn_model *model, convolution *conv, size_t axis, 
                    window->extent.offset - window->before.offset - window->after.offset);
 }
 
-/* NNAPI wants less padding than the kernel's extent. */
+/* Pads the input in an operation of its own where needed, since NNAPI's convolution takes only
+ * padding below the kernel's extent. */
 static nn_tensor pad_ahead(nn_model *model, convolution *conv, nn_tensor x) {
     nn_margins margins = {0};
     for (size_t axis = 0; axis < 2; axis++) {
@@ -193,7 +195,8 @@ static nn_tensor convolve(const nn_node *node, convolution *conv) {
 enum { GENERAL, FORWARD, BACKWARD };
 
 static nn_tensor float_conv(const nn_node *node) {
-    /* Where each operator has each field. 0 stands for "no", or "yes" if it is transposed. */
+    /* The position of each field among each operator's arguments. 0 means that the operator lacks
+     * the field, which is then true for a transposed convolution and otherwise false. */
     static const size_t places[][FIELD_COUNT] = {
         [GENERAL] = {1, 2, 3, 4, 5, 6, 7, 8},
         [FORWARD] = {1, 2, 3, 4, 5, 0, 0, 6},

@@ -178,7 +178,8 @@ static nn_tensor multiply(nn_model *model, nn_tensor a, nn_tensor b) {
 static nn_tensor matmul(const nn_node *node) {
     const nn_value right = nn_arg(node, 1);
     const nn_tensor a = nn_tensor_arg(node, 0);
-    /* FULLY_CONNECTED runs on far more devices. */
+    /* A constant matrix becomes FULLY_CONNECTED, which runs on far more devices than
+     * BATCH_MATMUL. */
     if (right.kind == NN_IS_CONSTANT && rank_of(node, right) == 2 && a.type == NN_FLOAT) {
         return fully_connected(node, a, (layer){right, true, no_bias, {0, 0}});
     }
@@ -189,7 +190,7 @@ static nn_tensor matmul(const nn_node *node) {
     return multiply(node->model, a, b);
 }
 
-/* BATCH_MATMUL takes no quint8. */
+/* Multiplies in float32, since BATCH_MATMUL takes no quint8. */
 static nn_tensor quantized_matmul(const nn_node *node) {
     nn_model *model = node->model;
     const nn_grid grid = nn_grid_arg(node, 2);

@@ -5,7 +5,7 @@
 #include "nnapi/memory_format.h"
 #include "nnapi/steps.h"
 
-/* Past this, float32 no longer tells neighbouring positions apart. */
+/* The longest table of positions. Past it, float32 no longer tells neighbours apart. */
 #define LONGEST_TABLE (1 << 24)
 
 typedef struct {
@@ -15,7 +15,8 @@ typedef struct {
     bool is_by_ratio; /* PyTorch ignores the factor */
 } stretch;
 
-/* The factors are one list, or else two arguments that go with a size. */
+/* Reads how one axis is resized. The factors are one list, or else two arguments that go with a
+ * size. */
 static stretch stretch_of(const nn_node *node, const nn_tensor *x, size_t factors, size_t axis) {
     stretch along = {.from = x->shape[2 + axis]};
     const bool is_list = node->count == factors + 1;

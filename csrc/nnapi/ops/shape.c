@@ -204,7 +204,7 @@ static nn_tensor move_axes(const nn_node *node) {
     return nn_permute(node->model, x, order);
 }
 
-/* With no axes given, the last two. */
+/* Swaps two axes, which are the last two if none are given. */
 static nn_tensor transpose(const nn_node *node) {
     const nn_tensor x = nn_tensor_arg(node, 0);
     if (x.rank < 2) {
@@ -218,7 +218,7 @@ static nn_tensor transpose(const nn_node *node) {
     return nn_permute(node->model, x, order);
 }
 
-/* The axes as the caller wrote them, where NNAPI can take them so. */
+/* Feeds the axes to reduce. They stay as the caller wrote them, where NNAPI can take them so. */
 static void feed_axes(const nn_node *node, const nn_tensor *x, nn_value list) {
     const bool is_given = list.kind == NN_IS_LIST && list.list.count > 0;
     const int count = is_given ? (int)lk_min(list.list.count, NN_MAX_RANK) : x->rank;

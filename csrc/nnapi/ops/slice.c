@@ -4,7 +4,7 @@
 #include "nnapi/node.h"
 #include "nnapi/steps.h"
 
-/* NNAPI lets `stop` lie past the end. */
+/* Slices one axis. NNAPI lets `stop` lie past the end. */
 static nn_tensor cut(nn_model *model, nn_tensor x, int axis, nn_size start, nn_size stop,
                      int64_t step) {
     nn_tensor result = x;

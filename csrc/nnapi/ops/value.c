@@ -16,7 +16,7 @@ static nn_value construct(const nn_node *node) {
     return list;
 }
 
-/* (item, count) */
+/* Makes a list of one item, repeated. The arguments are the item and the count. */
 static nn_value repeat(const nn_node *node) {
     const int64_t count = nn_int_arg(node, 1);
     nn_value list = nn_new_list(node);
@@ -27,7 +27,8 @@ static nn_value repeat(const nn_node *node) {
     return list;
 }
 
-/* Each change copies the list, and a list that extends itself doubles. */
+/* The longest list that may be built. Each change copies the list, and a list that extends itself
+ * doubles. */
 enum { LONGEST_JOINED_LIST = 1024 };
 
 /* A new list with the items of the first `count` arguments. */
@@ -52,7 +53,7 @@ static nn_value append(const nn_node *node) {
     return nn_change_list(node, nn_arg(node, 0), list);
 }
 
-/* It has no outputs. */
+/* Extends a list in place. The node has no outputs. */
 static nn_value extend(const nn_node *node) {
     nn_change_list(node, nn_arg(node, 0), joined(node, 2));
     return nn_new_list(node);
@@ -143,8 +144,8 @@ static int float_bits(nn_value value) {
     return value.kind == NN_IS_FLOAT && value.is_boxed ? value.bits : 0;
 }
 
-/* The float that PyTorch promotes two numbers to. Python's own are doubles, but beside a tensor
- * they have no say. */
+/* The width of the float that PyTorch promotes two numbers to. Python's own floats are doubles, but
+ * beside a tensor its dtype decides. */
 static uint8_t promoted_bits(nn_model *model, nn_value a, nn_value b) {
     const int widest = float_bits(a) > float_bits(b) ? float_bits(a) : float_bits(b);
     (void)NN_CHECK(model, widest == 0 || widest >= 32,
@@ -158,7 +159,7 @@ static double real_in(const nn_node *node, nn_value value, uint8_t bits) {
 
 enum { BELOW = 1, EQUAL = 2, ABOVE = 4, UNORDERED = 8 };
 
-/* Of two strings or two numbers. */
+/* Compares two strings or two numbers, and returns their order. */
 static int order_of(const nn_node *node, nn_value left, nn_value right) {
     (void)NN_CHECK(node->model, left.kind != NN_IS_TENSOR && right.kind != NN_IS_TENSOR,
                    "comparing tensors has no NNAPI lowering");
@@ -202,7 +203,8 @@ static nn_value contains(const nn_node *node) {
     return bool_value(is_found);
 }
 
-/* (text, part, start, end), which is also how TorchScript works out `part in text`. */
+/* str.find, with the arguments (text, part, start, end). TorchScript also works out `part in text`
+ * with it. */
 static nn_value find(const nn_node *node) {
     const nn_value text = nn_arg(node, 0);
     const nn_value part = nn_arg(node, 1);
@@ -258,7 +260,7 @@ static nn_size fold_sizes(nn_model *model, int code, nn_size a, nn_size b) {
     }
 }
 
-/* It has the sign of the divisor, unlike C's. */
+/* Python's remainder, which has the sign of the divisor, unlike C's. */
 static double floored_remainder(double a, double b) {
     const double rest = fmod(a, b);
     return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;

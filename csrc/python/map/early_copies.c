@@ -2,20 +2,20 @@
 
 #include "python/map/ownership.h"
 
-/* Checking a result costs a tenth of a small body, so nothing moves while all results together are
- * as few and as small as this. */
+/* No row is moved early while all results together stay within these limits. Checking that a row
+ * may move costs a tenth of a small body. */
 #define KEPT_ROWS 1024
 #define KEPT_BYTES ((Py_ssize_t)4 << 20)
-/* The most that waits to be moved. A copy on an accelerator must be larger to pay. */
+/* Rows move in blocks of at most this size. A copy on an accelerator must be larger to pay. */
 #define BLOCK_ROWS 256
 #define BLOCK_BYTES ((Py_ssize_t)512 << 10)
 #define DEVICE_BLOCK_BYTES ((Py_ssize_t)32 << 20)
-/* After so many rows in a run that had to stay, rows are tried ever more rarely. */
+/* After this many rows in a row that could not move, the pauses between checks grow. */
 #define PATIENCE 8
 
 typedef struct {
     PyObject *column; /* borrowed */
-    PyObject *whole;  /* None until a row has moved */
+    PyObject *whole;  /* the stacked output; None until a row has moved */
     PyObject *places; /* the indices of the rows that are about to move */
     Py_ssize_t moved;
 } destination;
@@ -26,7 +26,7 @@ struct lk_early_copies {
     Py_ssize_t count;
     Py_ssize_t block;
     Py_ssize_t checked;    /* rows before this one are never checked again */
-    Py_ssize_t next_check; /* when so many have come */
+    Py_ssize_t next_check; /* the number of finished rows at which to check again */
     Py_ssize_t misses;
     Py_ssize_t width;
     lk_holder *holders;
@@ -37,7 +37,7 @@ static PyObject *leaf_at(PyObject *columns, Py_ssize_t column, Py_ssize_t row) {
     return Py_XNewRef(PyList_GetItem(PyTuple_GetItem(columns, column), row));
 }
 
-/* Null for a leaf that is no plain tensor. */
+/* The leaf's storage, or null if it is no plain tensor. */
 static PyObject *storage_of(const lk_map_host *host, PyObject *leaf) {
     return leaf && lk_is_exactly(leaf, host->tensor_type) ? lk_ask(host->storage, leaf) : NULL;
 }
@@ -62,7 +62,8 @@ static Py_ssize_t rows_within(Py_ssize_t bytes, Py_ssize_t row_bytes, Py_ssize_t
     return Py_MAX(rows, 1);
 }
 
-/* Opens a destination for each column that may move. The bytes that a block may take, or 0. */
+/* Opens a destination for each column that may move. Returns the bytes that a block may take, or 0
+ * if there is no such column. */
 static Py_ssize_t open_each(lk_early_copies *all, PyObject *columns) {
     Py_ssize_t budget = 0;
     for (Py_ssize_t index = 0; !PyErr_Occurred() && index < all->width; index++) {
@@ -99,7 +100,7 @@ lk_early_copies *lk_early_copies_open(const lk_map_host *host, PyObject *columns
     all->shield = budget ? PyObject_CallNoArgs(host->shield) : NULL;
     if (all->shield && all->shield != Py_None) {
         all->block = rows_within(budget, row_bytes, BLOCK_ROWS);
-        /* The short block comes first, so that the last is whole. */
+        /* If the rows do not divide into whole blocks, the short block comes first. */
         all->next_check = count <= all->block ? count : ((count - 1) % all->block) + 1;
         all->holders = PyMem_Calloc((size_t)width, sizeof(lk_holder));
         if (all->holders) {
@@ -171,7 +172,8 @@ static bool move_block(lk_early_copies *all) {
     }
     const Py_ssize_t pause = all->misses < PATIENCE ? 0 : Py_MIN(all->misses, BLOCK_ROWS);
     all->misses += pause;
-    /* A body may hold its newest result until it has made the next, so that is tried again. */
+    /* The newest row is checked again next time, since a body may hold its result until it has made
+     * the next. */
     all->checked = pause ? end : end - 1;
     all->next_check = end + Py_MAX(all->block, pause);
     return ok;

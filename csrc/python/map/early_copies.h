@@ -7,17 +7,20 @@
 
 typedef struct lk_early_copies lk_early_copies;
 
-/* For columns that hold the first of `count` rows. Null if none may move, or with an exception. */
+/* Prepares to move rows, once the columns hold the first of `count`. Returns null if none may move,
+ * or with an exception set. */
 lk_early_copies *lk_early_copies_open(const lk_map_host *host, PyObject *columns, Py_ssize_t count);
 
-/* How many rows must have come for the next lk_early_copies_move. */
+/* The number of finished rows at which lk_early_copies_move is next due. */
 Py_ssize_t lk_early_copies_next_check(const lk_early_copies *copies);
 
-/* For a block, and after the last row. False with an exception set. */
+/* The first moves the block of rows that is due, and the second the rest, after the last row. They
+ * return false with an exception set. */
 bool lk_early_copies_move(lk_early_copies *copies);
 bool lk_early_copies_drain(lk_early_copies *copies);
 
-/* A column's output, borrowed, and whether every row is in it. Null if none is. */
+/* Returns a column's output, borrowed, and sets whether every row is in it. Returns null if no row
+ * has moved. */
 PyObject *lk_early_copies_whole(const lk_early_copies *copies, Py_ssize_t column, bool *is_full);
 
 void lk_early_copies_close(lk_early_copies *copies);

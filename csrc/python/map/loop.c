@@ -3,12 +3,14 @@
 
 #include "python/areas.h"
 
-/* More rows than this are sliced piece by piece, by the host. */
+/* Up to this many rows are made with one unbind. More are sliced piece by piece, in Python. */
 #define MOST_UNBOUND 1024
-/* Up to so many arguments after the row need no tuple. */
+/* The body is called without building a tuple if it has at most this many arguments after the
+ * row. */
 #define FEW_EXTRAS 4
 
-/* The leading size that plain tensors share. Anything else gives 0, for Python to look into. */
+/* Returns the leading size that the leaves share, if all are plain tensors. Otherwise returns 0,
+ * and Python looks into it. */
 static Py_ssize_t count_plain_rows(const lk_map_host *host, PyObject *leaves) {
     Py_ssize_t count = 0;
     for (Py_ssize_t index = 0; index < PyList_Size(leaves); index++) {
@@ -37,7 +39,7 @@ typedef struct {
     Py_ssize_t end;
 } slicer;
 
-/* Takes the piece's reference. */
+/* Makes a tuple of rows the slicer's current piece, and takes its reference. */
 static bool load_piece(slicer *from, PyObject *piece) {
     if (piece && !PyTuple_Check(piece)) {
         PyErr_SetString(PyExc_TypeError, "map: what unbind gives must be a tuple");
@@ -80,7 +82,7 @@ typedef struct {
     PyObject *layout;
     slicer *slicers;
     bool needs_tuple;
-    bool sees_signals;         /* a body written in C never looks for Ctrl-C itself */
+    bool sees_signals;         /* it is Python code, which looks for Ctrl-C by itself */
     PyObject *few[FEW_EXTRAS]; /* the extras, and then nulls */
 } body;
 
@@ -114,8 +116,9 @@ static bool run_row(const body *called, lk_map_results *results) {
     return lk_results_add(results, result) && (called->sees_signals || PyErr_CheckSignals() == 0);
 }
 
-/* From a tensor to a tensor, until there is more to do for a row than to keep its result. A body
- * pushes our code out of the processor's caches, so that even a few more branches show. */
+/* The fast loop, for a body from one tensor to one tensor. It runs until a row needs more than to
+ * have its result kept. A body pushes our code out of the processor's caches, so even a few more
+ * branches would show. */
 static bool run_bare_rows(const body *called, lk_map_results *results, Py_ssize_t count) {
     slicer *from = called->slicers;
     const Py_ssize_t rows = Py_MIN(count, lk_results_next_check(results) - 1) - results->rows;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-/* From its column and from its holder. */
+/* We hold two references to each leaf: one in its column, and one in its lk_holder. */
 enum { LEAF_REFERENCES = 2 };
 
 static int by_address(const void *left, const void *right) {
@@ -14,13 +14,13 @@ static int by_address(const void *left, const void *right) {
     return (first > second) - (first < second);
 }
 
-/* The holders of one storage, with those of one tensor side by side. */
+/* The holders that share one storage, sorted so that those of one tensor are adjacent. */
 typedef struct {
     const lk_map_host *host;
     const lk_holder *first;
     const lk_holder *end;
     Py_ssize_t pin;
-    PyObject *base; /* owned: the tensor that `views` of them are views of */
+    PyObject *base; /* owned: the tensor that some leaves are views of */
     Py_ssize_t views;
 } family;
 
@@ -40,13 +40,14 @@ static void find_base(family *all) {
     }
 }
 
-/* Whether we explain every reference to the tensor, of which `references` are the leaves'. */
+/* Whether nobody else refers to the tensor, in Python or in C++. `references` is how many we hold
+ * through the leaves. */
 static bool is_ours(const family *all, PyObject *tensor, Py_ssize_t references) {
     if (tensor == all->base) {
         return Py_REFCNT(tensor) <= references + 1 + all->pin &&
                lk_ask_number(all->host->tensor_users, tensor) == 1 + all->views;
     }
-    /* A pin gives away a user in C++. */
+    /* Where torch pins Python objects, a user in C++ already shows in the reference count. */
     return Py_REFCNT(tensor) <= references &&
            (all->pin || lk_ask_number(all->host->tensor_users, tensor) == 1);
 }
@@ -74,7 +75,7 @@ static bool are_alone(family *all) {
         return false;
     }
     PyObject *address = lk_ask(all->host->address, storage);
-    /* Less the one that is its Python object. */
+    /* The storage's own Python object counts as one user, so it is taken off. */
     const Py_ssize_t users = lk_ask_number(all->host->storage_users, address) - 1;
     Py_XDECREF(address);
     if (users < 1 || users > holders + 1) {
@@ -83,7 +84,8 @@ static bool are_alone(family *all) {
     if (users > 1) {
         find_base(all);
     }
-    /* What torch cannot resize may be another library's memory. */
+    /* A storage that torch cannot resize may be another library's memory, so it is never
+     * private. */
     return explain_tensors(all, users) && lk_answers(all->host->is_resizable, storage, Py_True);
 }
 

@@ -45,7 +45,8 @@ bool lk_results_add(lk_map_results *results, PyObject *result) {
     return ok && move_if_due(results);
 }
 
-/* `whole` holds the rows that are None in the column, or is None itself. */
+/* Has Python stack one column. `whole` is None, or the output that already holds the rows which are
+ * None in the column. */
 static PyObject *stack_in_python(const lk_map_results *results, Py_ssize_t index, PyObject *whole) {
     return PyObject_CallFunction(results->host->stack_column, "OOOn",
                                  PyTuple_GetItem(results->columns, index), whole, results->layout,
@@ -57,7 +58,7 @@ bool lk_results_plan(lk_map_results *results, Py_ssize_t count) {
         PyObject *leaf = PyList_GetItem(PyTuple_GetItem(results->columns, index), 0);
         const bool is_foreign =
             leaf && leaf != Py_None && !is_tensor(results, leaf) && !PyLong_Check(leaf);
-        /* Python refuses it now, and not after the last row. */
+        /* A leaf that cannot be stacked is refused now, and not after the last row. */
         if (!leaf || (is_foreign && !lk_succeeded(stack_in_python(results, index, Py_None)))) {
             return false;
         }

@@ -11,18 +11,19 @@ typedef struct {
     Py_ssize_t rows;
     PyObject *layout;
     PyObject *columns;      /* a tuple with a list of rows for each leaf */
-    PyObject *lone_column;  /* of those, if each result is a bare tensor */
-    lk_early_copies *early; /* without them, every row is kept */
+    PyObject *lone_column;  /* the only column, if each result is a bare tensor */
+    lk_early_copies *early; /* null if every row is kept to the end */
 } lk_map_results;
 
-/* lk_results_add must be given the row that brings their number to this. */
+/* The number of rows at which early copies are next due. That row must go through lk_results_add,
+ * and not through the fast loop. */
 static inline Py_ssize_t lk_results_next_check(const lk_map_results *results) {
     return results->early ? lk_early_copies_next_check(results->early) : PY_SSIZE_T_MAX;
 }
 
 /* These give false or null with an exception set. */
 
-/* Takes the reference of the result, which is null if the body failed. */
+/* Adds one row's result, and takes its reference. It is null if the body failed. */
 bool lk_results_add(lk_map_results *results, PyObject *result);
 
 /* After the first row of `count`: arranges to let go of the rows early, where it may. */

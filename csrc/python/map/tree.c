@@ -1,6 +1,6 @@
 #include "python/map/tree.h"
 
-/* A tree that contains itself ends here, whatever Python's recursion limit is. */
+/* The deepest tree. It stops one that contains itself, whatever Python's recursion limit is. */
 #define DEEPEST 200
 
 typedef enum { TENSOR, NOTHING, INTEGER, FOREIGN, TUPLE, LIST, DICT, NAMED, REGISTERED } node_kind;
@@ -33,7 +33,7 @@ static bool unpack_pair(PyObject *pair, PyObject **first, PyObject **second) {
     return true;
 }
 
-/* Takes the reference of a sequence, which may be null. */
+/* Turns a sequence into a tuple, and releases it. A null sequence gives null. */
 static PyObject *into_tuple(PyObject *sequence) {
     PyObject *tuple = sequence ? PySequence_Tuple(sequence) : NULL;
     Py_XDECREF(sequence);
@@ -201,7 +201,8 @@ typedef struct {
 
 static int deal(PyObject *layout, PyObject *tree, leaf_sink *sink);
 
-/* By key, since rows may fill their dicts in different orders. */
+/* Matches a dict's items with the layout's by key, since rows may fill their dicts in different
+ * orders. */
 static int deal_dict(PyObject *keys, PyObject *children, PyObject *dict, leaf_sink *sink) {
     int same = PyDict_Size(dict) == PyTuple_Size(keys);
     for (Py_ssize_t index = 0; same == 1 && index < PyTuple_Size(keys); index++) {

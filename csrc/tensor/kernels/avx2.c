@@ -21,7 +21,8 @@ LK_VECTOR_INLINE __m256i shift_to_nearest(__m256i value, uint32_t shift, uint32_
     return _mm256_srli_epi32(_mm256_add_epi32(raised, odd), (int)shift);
 }
 
-/* The code without its sign, and not yet limited to the format's range. */
+/* Rounds float32 magnitudes to float8 codes, without a sign, and not yet limited to the format's
+ * range. */
 LK_VECTOR_INLINE __m256i float8_magnitude(__m256i magnitude, lk_float_format format) {
     const uint32_t rebias = LK_F32_BIAS - format.bias;
     __m256i normal = shift_to_nearest(magnitude, LK_F32_MANTISSA_BITS - format.mantissa_bits,
@@ -60,7 +61,7 @@ LK_VECTOR_INLINE __m256i narrow_to_16_bits(__m256i low, __m256i high, lk_narrow 
     return _mm256_permute4x64_epi64(packed, _MM_SHUFFLE(3, 1, 2, 0));
 }
 
-/* False, with nothing written, for a group that holds a NaN. */
+/* Narrows one group of values. Returns false, with nothing written, if it holds a NaN. */
 LK_VECTOR_INLINE bool narrow_group(const char *src, char *dst, lk_narrow type) {
     __m256i bits[4];
     __m256i largest = _mm256_setzero_si256();

@@ -24,7 +24,8 @@ LK_ALWAYS_INLINE void gather(const lk_plane *plane, const lk_copy_axis *batch, s
     const lk_copy_axis planes = *batch;
     const lk_copy_axis rows = {p.rows, p.src_row, p.dst_row};
     const lk_copy_axis cols = {p.cols, p.src_col, (ptrdiff_t)width};
-    /* A short inner loop spends its time starting and ending. */
+    /* Puts the longer axis innermost, since a short inner loop spends its time starting and
+     * ending. */
     const bool by_column = p.cols < SHORT_LINE && p.cols < p.rows && width < SHORT_LINE;
     const lk_copy_axis outer = by_column ? cols : rows;
     for (size_t step = 0; step < planes.extent; step++) {

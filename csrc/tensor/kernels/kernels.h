@@ -20,7 +20,8 @@ typedef struct {
     ptrdiff_t src_row;
     ptrdiff_t src_col;
     ptrdiff_t dst_row;
-    /* Hints. From any output address to a later plane's output and source; zero for none. */
+    /* Prefetch hints: the distances from any output address to a later plane's output and source.
+     * Zero means none. */
     size_t dst_ahead;
     size_t src_ahead;
 } lk_plane;
@@ -44,7 +45,8 @@ typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage, size_t next
 
 #define LK_TILE_BYTES ((size_t)32)
 #define LK_STAGED_RUN ((size_t)512)
-/* Four columns' runs. The extra line spreads them over all of the cache's sets. */
+/* A row of the stage holds the runs of four columns. The extra cache line spreads the rows over all
+ * of the cache's sets. */
 #define LK_STAGE_STRIDE ((4 * LK_STAGED_RUN) + LK_CACHE_LINE)
 
 static inline size_t lk_stage_size(size_t cols) {
@@ -65,7 +67,7 @@ typedef enum {
 #define LK_WIDEST_TRANSPOSE 8
 
 typedef struct {
-    /* By width, and null where there is none. These need src_row == width. */
+    /* The transposes by element width, or null where there is none. They need src_row == width. */
     lk_plane_kernel transpose[LK_WIDEST_TRANSPOSE + 1];
     lk_staged_kernel transpose_staged[LK_WIDEST_TRANSPOSE + 1];
     lk_cast_kernel narrow[LK_NARROW_COUNT];
@@ -82,7 +84,7 @@ extern const lk_kernels lk_neon_kernels;
 /* Finds the tier of this name, or the best one that runs here for a null or empty name. */
 bool lk_tier_find(const char *name, lk_tier *tier, lk_status *status);
 
-/* The tier must run here. */
+/* The kernels of a tier, which must be one that this processor runs. */
 const lk_kernels *lk_tier_kernels(lk_tier tier);
 
 #endif

@@ -37,7 +37,7 @@ LK_VECTOR_INLINE uint16x4_t narrow_four(uint32x4_t bits, lk_float_format format)
     return vmovn_u32(vorrq_u32(vminq_u32(code, vdupq_n_u32(format.overflow)), sign));
 }
 
-/* False, with nothing written, for a group that holds a NaN. */
+/* Narrows one group of values. Returns false, with nothing written, if it holds a NaN. */
 LK_VECTOR_INLINE bool narrow_group(const char *src, char *dst, lk_narrow type) {
     const lk_float_format format = lk_format_of(type);
     uint32x4_t low = vreinterpretq_u32_u8(lk_load(src));

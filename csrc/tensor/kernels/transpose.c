@@ -17,8 +17,8 @@
 
 enum { MAX_CHANNELS = 4 };
 
-/* The first `rows` rows of a strip, in tiles whose squares lie side by side. Needs a whole tile of
- * columns, and reads a whole lane of each column. */
+/* Copies the first `rows` rows of a strip, in tiles whose squares lie side by side. It needs a
+ * whole tile of columns, and reads a whole lane of each column. */
 LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
     const size_t side = LK_LANE / width;
     for (size_t col = 0; col < p.cols; col = lk_next_tile(col, side * LK_LANES, p.cols)) {
@@ -45,7 +45,8 @@ LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
     }
 }
 
-/* Fewer rows than a square has: conv kernels such as 3x3 spend most of their time here. */
+/* Copies a strip with fewer rows than a square has. Conv kernels such as 3x3 spend most of their
+ * time here. */
 LK_VECTOR_INLINE void short_wide_strip(const lk_plane p, size_t width) {
 #define ROWS(count)                                                                                \
     case count:                                                                                    \
@@ -76,7 +77,8 @@ LK_ALWAYS_INLINE bool lanes_are_readable(const lk_plane p) {
     return (size_t)(p.src_end - highest) >= LK_LANE;
 }
 
-/* Copies and takes away the last columns, while the tensor ends within a lane of them. */
+/* Copies the last columns one element at a time, where reading a whole lane would pass the tensor's
+ * end. Returns the plane without them. */
 LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p) {
     while (p.cols > 0 && !lanes_are_readable(p)) {
         p.cols--;
@@ -89,7 +91,8 @@ LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p) {
     return p;
 }
 
-/* The first `rows` rows of a strip that is narrower than a tile, so that its squares overlap. */
+/* Copies the first `rows` rows of a strip that is narrower than a tile, so that its squares
+ * overlap. */
 LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t rows) {
     const size_t side = LK_LANE / width;
     const size_t shift = p.cols - side;
@@ -109,7 +112,7 @@ LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t rows) {
     }
 }
 
-/* The rows left over below the last whole strip. */
+/* Copies the rows that are left below the last whole strip. */
 LK_VECTOR_INLINE void last_strip(lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
     p = trim_unreadable(p);
@@ -123,7 +126,7 @@ LK_VECTOR_INLINE void last_strip(lk_plane p, size_t width) {
     }
 }
 
-/* A plane with at least `side` columns. */
+/* Transposes a plane that has at least `side` columns, strip by strip. */
 LK_VECTOR_INLINE void transpose_strips(const lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
     const size_t whole_rows = p.rows - p.rows % side;
@@ -140,8 +143,8 @@ LK_VECTOR_INLINE void transpose_strips(const lk_plane p, size_t width) {
     }
 }
 
-/* One tile whose squares lie one below the other, from the first `cols` columns. It stores a whole
- * lane for each row, from the top row down. */
+/* Copies one tile whose squares lie one below the other, from the first `cols` columns. It stores a
+ * whole lane for each row, from the top row down. */
 LK_VECTOR_INLINE void tall_tile(const lk_plane p, size_t width, size_t cols) {
     const size_t side = LK_LANE / width;
     lk_vector square[LK_MAX_SIDE];
@@ -159,7 +162,7 @@ LK_VECTOR_INLINE void tall_tile(const lk_plane p, size_t width, size_t cols) {
     }
 }
 
-/* Needs a tall tile of rows, and `side` columns. */
+/* Transposes a plane in tall tiles. It needs as many rows as one has, and `side` columns. */
 LK_VECTOR_INLINE void transpose_tall(const lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
     for (size_t row = 0; row < p.rows; row = lk_next_tile(row, side * LK_LANES, p.rows)) {
@@ -172,9 +175,9 @@ LK_VECTOR_INLINE void transpose_tall(const lk_plane p, size_t width) {
     }
 }
 
-/* Output rows that are adjacent, and from a quarter of a lane to a lane long. What a store spills
- * into later rows, their own stores overwrite. The last rows have no such cover, so the last tile
- * goes through a buffer. Needs a tall tile of rows. */
+/* Transposes into adjacent output rows that are from a quarter of a lane to a lane long. Each store
+ * spills into later rows, whose own stores then overwrite that. Nothing follows the last rows, so
+ * the last tile goes through a buffer. It needs a tall tile of rows. */
 LK_VECTOR_INLINE void transpose_narrow(const lk_plane p, size_t width) {
     const size_t tile_rows = LK_LANE / width * LK_LANES;
     const size_t spilled_rows = (LK_LANE - 1) / (p.cols * width);
@@ -214,7 +217,7 @@ LK_VECTOR_INLINE lk_vector channel_picks(size_t width, size_t channels, bool to_
     return lk_load((const char *)indices);
 }
 
-/* Planes to pixels (NCHW to NHWC), or back. Needs a vector of pixels. */
+/* Turns planes into pixels (NCHW to NHWC), or back. It needs enough pixels to fill a vector. */
 LK_VECTOR_INLINE void shuffle_channels(const lk_plane p, size_t width, size_t channels,
                                        bool to_pixels) {
     const size_t pixels = to_pixels ? p.rows : p.cols;
@@ -266,7 +269,8 @@ LK_ALWAYS_INLINE lk_plane plane_at(lk_plane p, const lk_copy_axis batch, size_t 
         kernel(plane_at(p, batch, step), __VA_ARGS__);                                             \
     }
 
-/* False if the plane is not a run of pixels of this many channels, on either side. */
+/* Copies a plane that is a run of pixels of this many channels, in the source or the output.
+ * Returns false for any other. */
 LK_VECTOR_INLINE bool try_channels(const lk_plane p, const lk_copy_axis batch, size_t width,
                                    size_t channels) {
     const size_t side = LK_LANE / width;
@@ -285,8 +289,8 @@ LK_VECTOR_INLINE bool try_channels(const lk_plane p, const lk_copy_axis batch, s
     return false;
 }
 
-/* Conv weights, channels first to channels last. With the kernel's size as a constant, every load
- * has a fixed offset. False for any other plane. */
+/* Copies conv weights from channels first to channels last. With the kernel's size as a constant,
+ * every load has a fixed offset. Returns false for any other plane. */
 LK_VECTOR_INLINE bool try_conv_kernel(lk_plane p, const lk_copy_axis batch, size_t width,
                                       size_t taps) {
     if (p.rows != taps || p.src_col != (ptrdiff_t)(taps * width) || p.cols * width < LK_LANE) {

@@ -16,7 +16,10 @@ _PYC_HEADER_BYTES = 16
 
 
 def _become_main(argv: list[str], search_first: str) -> ModuleType:
-    """Unlike runpy.run_path, this lasts: threads, pickles and exit handlers need __main__."""
+    """Sets up a new `__main__`, `sys.argv` and `sys.path` as Python does for a script.
+
+    runpy.run_path would undo that on return, but threads, pickles and exit handlers need it.
+    """
     main = sys.modules["__main__"] = ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
     sys.argv[:] = argv

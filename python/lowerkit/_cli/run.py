@@ -45,7 +45,7 @@ def summary() -> str:
 
 
 def _say_at_exit(line: Callable[[], str]) -> None:
-    """The first line that is registered is the last to be said."""
+    """Prints a line when this process exits. The first that is registered is printed last."""
     process = os.getpid()  # a forked child inherits exit handlers
     atexit.register(lambda: say(line()) if os.getpid() == process else None)
 

@@ -48,7 +48,10 @@ def _export_and_copy(export: Callable[[Any], Any], file: Any, copy: Path, *, is_
 
 
 def returned(export: Callable[[bool], Any], save: Callable[[Any, Path], object]) -> Call:
-    """`export(is_real)` is the user's call or a repeat of it, and `save` writes out its result."""
+    """Describes a call that returns its model.
+
+    `export(is_real)` is the user's call or a repeat of it, and `save` writes out its result.
+    """
 
     def files(result: Any, folder: Path) -> Path:
         save(result, folder)
@@ -58,7 +61,10 @@ def returned(export: Callable[[bool], Any], save: Callable[[Any, Path], object])
 
 
 def written(destination: Any, name: str, export: Callable[[Any, bool], Any]) -> Call | None:
-    """For `export(destination, is_real)`. The bytes for a file-like object are copied to `name`."""
+    """Describes a call, `export(destination, is_real)`, that writes its model.
+
+    The bytes for a file-like object are also copied to a file called `name`.
+    """
     if isinstance(destination, str | bytes | os.PathLike):
         path = Path(os.fsdecode(destination)).absolute()
         # Stock treats the three kinds of path differently.

@@ -13,8 +13,8 @@ _CHUNK_BYTES = 1 << 16
 
 
 def sample(array: NDArray[Any]) -> Hashable:
-    """Equal for arrays of one shape and type whose values are equal, or whose bits are."""
-    # An irrational step does not fall into the rhythm of any shape.
+    """A few of the array's values, as a key. Arrays with equal values or bits have equal keys."""
+    # Steps by the golden ratio, so that the samples do not line up with any shape's rows.
     spots = (np.arange(min(array.size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * array.size).astype(int)
     values = np.asarray(array.flat[spots])
     with np.errstate(invalid="ignore"):

@@ -23,7 +23,8 @@ _ONE_THREAD_ITEMS = 1 << 16
 # Past this much work NumPy gives up on an exact answer, and we assume an overlap.
 _OVERLAP_EFFORT = 1 << 16
 
-# By exact class, and filled when the first torch tensor comes by: this module never imports torch.
+# The quick path for each plain class of torch tensor. It is filled when the first such tensor comes
+# by, since this module never imports torch.
 _shortcuts: dict[type, Callable[[Any, Any], NDArray[Any] | None]] = {}
 
 

@@ -61,7 +61,7 @@ def _why_class_is_unreadable(tensor: torch.Tensor) -> str | None:
 
 
 def _indices_are_in_range(tensor: torch.Tensor) -> bool:
-    """torch builds a sparse tensor unchecked, and to_dense() trusts it."""
+    """Checks a sparse tensor's indices. torch builds one unchecked, and to_dense() trusts it."""
     if tensor.is_mkldnn:
         return True
     if tensor.is_sparse:
@@ -78,7 +78,7 @@ def _indices_are_in_range(tensor: torch.Tensor) -> bool:
 
 
 def _device_uses_storage(tensor: torch.Tensor) -> bool:
-    """A GPU does. Other backends keep the values themselves, and give the tensor a dummy."""
+    """Whether the values are in the tensor's storage, as on a GPU. Some backends give a dummy."""
     if tensor.device.type in _LAZY_DEVICES or not torch._C._has_storage(tensor):
         return False
     return bool(tensor.untyped_storage().device.type != "meta")

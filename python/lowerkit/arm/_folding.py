@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """With the strides that a fresh copy has, also along axes of size one."""
+    """Makes a tensor contiguous, with a fresh copy's strides even along axes of size one."""
     if tensor.is_contiguous():
         return tensor.view(-1).view(tensor.shape)
     array = to_numpy(torch_memory.as_array(tensor, pin=False))
@@ -47,7 +47,10 @@ def _suits_engine(tensor: Any) -> bool:
 
 
 class EngineFolds(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """A result shares its source's memory where it can: no pass writes into a constant."""
+    """A mode in which our tensor engine computes permutes, reshapes and `contiguous()`.
+
+    A result shares its source's memory where it can, since no pass writes into a constant.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

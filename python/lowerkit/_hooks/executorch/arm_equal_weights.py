@@ -18,12 +18,15 @@ from lowerkit.errors import UnreadableTensorError
 
 # The labels of the FuseEqualPlaceholdersPass that this thread is running.
 _labels: contextvars.ContextVar[Any] = contextvars.ContextVar("labels", default=None)
-# Before executorch 1.4, the nodes which that pass need not hash, since none is equal to them.
+# Before executorch 1.4: the weights that have no twin, and that the pass need not hash.
 _unique: contextvars.ContextVar[Container[Any]] = contextvars.ContextVar("unique", default=())
 
 
 def _hide_unique_weights(host: ModuleType, patch: Patch) -> None:
-    """The pass hashes each weight that it is shown, so it is shown only those that have a twin."""
+    """For executorch before 1.4: shows the pass only the weights that have a twin.
+
+    That pass hashes each weight that it is shown.
+    """
     merge, tensor_of = host.FuseEqualPlaceholdersPass, host.get_param_tensor
     require_parameters(merge.call, "self", "graph_module")
     require_mentions(merge.call, ["is_param_node", "get_param_tensor", "sha1"])
@@ -53,6 +56,7 @@ def _hide_unique_weights(host: ModuleType, patch: Patch) -> None:
 
 
 def _label_weights(host: ModuleType, patch: Patch) -> None:
+    """From executorch 1.4: gives the pass our cheap labels in place of its hashes."""
     merge = host.FuseEqualPlaceholdersPass
     require_parameters(merge._get_param_key, "self", "node", "include_data_hash")
 

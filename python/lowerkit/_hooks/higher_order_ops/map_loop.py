@@ -21,7 +21,7 @@ from lowerkit._hooks.contract import (
     require_parameters,
 )
 
-# Stock has no rule for these, so an exported program cannot run under them.
+# Stock has no rule for these transforms, so without ours an exported program fails under them.
 _TRANSFORMS = (TransformType.Vmap, TransformType.Grad, TransformType.Jvp)
 # From torch 2.14 on, this keyword says which rows the body writes to. A loop need not know.
 _WRITES = "mutated_arg_indices"
@@ -40,9 +40,10 @@ def _redirect(f: Any, xs: Any, *args: Any) -> Any:
 
 @contextlib.contextmanager
 def _earlier_sizes_set_aside(xs: Any) -> Iterator[None]:
-    """Stock traces the body, and blames it for data-dependent sizes that were made before it.
+    """Hides the data-dependent sizes that were made before this call, while stock traces the body.
 
-    The ONNX exporter leaves those unclaimed whenever it runs a graph to promote its types.
+    Stock would blame the body for them. The ONNX exporter leaves such sizes unclaimed whenever it
+    runs a graph to promote its types.
     """
     shapes = getattr(getattr(xs[0], "fake_mode", None), "shape_env", None)
     pending = getattr(shapes, "pending_fresh_unbacked_symbols", [])
@@ -60,7 +61,7 @@ def _is_traced_for_a_backward(inputs: list[Any]) -> bool:
 
 
 def install(_: ModuleType, patch: Patch) -> None:
-    """The host is all of torch, since stock's module is imported long before torch is usable."""
+    """Waits for all of torch, since stock's module is imported long before torch is usable."""
     host = importlib.import_module("torch._higher_order_ops.map")
     operator = host.map_impl
     require_parameters(host.map, "f", "xs", "args")

@@ -1,4 +1,4 @@
-"""Runs a body with each of its operators passing through our hands, below autograd."""
+"""A dispatch mode that sees each operator of a body, below autograd."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ _STATISTICS = ("running_mean", "running_var")
 
 
 def _hide_from_dynamo(function: Any) -> bool:
+    """Tells Dynamo never to compile the function. Returns False if this torch has no way to."""
     try:
         eval_frame = torch._C._dynamo.eval_frame
         skip = eval_frame._FrameAction.SKIP

@@ -30,7 +30,7 @@ def is_symbolic(tree: Any) -> bool:
 
 
 def run_rows(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], spread: bool) -> Any:
-    """For what C cannot start on alone: no rows, subclasses, modes, a tracer or bad input."""
+    """Runs `map` where C hands it back: no rows, subclasses, modes, a tracer, bad input."""
 
     def body(row: Any) -> Any:
         return f(*row, *args) if spread else f(row, *args)

@@ -24,11 +24,11 @@ def node_functions(value: object) -> tuple[Callable[..., Any], Callable[..., Any
 
 
 def _steps(layout: Layout) -> list[str]:
-    """How Python code would reach each child."""
+    """The text that reaches each child in Python code, such as ".name" or "[0]", for messages."""
     kind, cls, context, children = layout[:4]
     if kind == _NAMED:
         return [f".{name}" for name in cls._fields]
-    # A registered type's context is its own affair, but torch's hold the keys, last or first.
+    # A registered type's context can be anything. In torch's own, the keys come first or last.
     guesses = [context, *context[:1], *context[-1:]] if isinstance(context, list) else [context]
     for keys in reversed(guesses):
         if isinstance(keys, list | tuple) and len(keys) == len(children):
@@ -83,7 +83,10 @@ def unstackable(name: str, leaf: object) -> MapError:
 
 
 def check_mappable(leaves: list[Any], names: Callable[[], list[str]]) -> None:
-    """Sizes are left to the caller, since they may be symbolic."""
+    """Raises MapError unless each leaf is a tensor that has rows.
+
+    The caller compares their sizes, which may be symbolic.
+    """
     if not leaves:
         raise MapError("map: xs holds no tensor, so there is nothing to map over")
     for index, leaf in enumerate(leaves):

@@ -22,7 +22,8 @@ _unbind = operator.methodcaller("unbind")
 
 
 def _pieces_of(leaf: torch.Tensor) -> Iterable[Rows]:
-    # Each slice would have a backward step as large as the whole tensor.
+    """Slices a long tensor into tuples of rows, a few at a time where that is cheaper."""
+    # With gradients, one unbind is cheaper: each slice's backward is as large as the whole tensor.
     is_tracked = leaf.requires_grad and torch.is_grad_enabled()
     is_dense = type(leaf) in PLAIN_CLASSES and leaf.layout is torch.strided
     if is_tracked or not is_dense or torch._C._are_functorch_transforms_active():

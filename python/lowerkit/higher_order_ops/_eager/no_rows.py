@@ -53,7 +53,7 @@ class _Rehearsal(Interceptor):
         self._made_here: set[int | None] = set()
 
     def spares(self, targets: list[torch.Tensor]) -> dict[int, torch.Tensor]:
-        """A copy of each that is the caller's, by its id."""
+        """Copies each target that is older than the rehearsal. Returns the copies by id."""
         return {id(x): x.clone() for x in targets if _address(x) not in self._made_here}
 
     def intercept(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -75,7 +75,7 @@ class _Rehearsal(Interceptor):
 
 
 def _targets(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """What a function of torch changes in place. Above autograd, most have no schema to say so."""
+    """The tensors that a function of torch changes in place. Most have no schema that says so."""
     if isinstance(function, torch._ops.OpOverload):
         return written(function, args, kwargs)
     name = getattr(function, "__name__", "")
@@ -86,7 +86,10 @@ def _targets(function: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Ten
 
 
 def _looked_up(table: torch.Tensor, index: Any) -> Any:
-    """`table[i]` over `arange(len(table))` asks an empty table for a row."""
+    """`table[index]`, but a made-up row if the table is empty.
+
+    A body that maps over `arange(len(table))` would otherwise fail on its made-up index.
+    """
     try:
         return table[index]
     except IndexError:
@@ -108,7 +111,10 @@ def _steps_behind(results: list[torch.Tensor], wanted: Callable[[Any], bool]) ->
 
 
 class _AutogradShield(TorchFunctionMode):  # type: ignore[misc]
-    """Keeps the caller's histories, versions and gradients, which lie above `_Rehearsal`."""
+    """Protects the caller's autograd histories, versions and gradients from the body.
+
+    `_Rehearsal` cannot, since it works below autograd.
+    """
 
     def __init__(self, rehearsal: _Rehearsal) -> None:
         super().__init__()
@@ -158,13 +164,16 @@ def _zeros(gradients: Any, _: Any) -> tuple[torch.Tensor | None, ...]:
 
 
 def _silence_gradients(results: list[torch.Tensor], first_step: int, end_step: int) -> None:
-    """A made-up row may have an infinite slope, and zero times that is NaN."""
+    """Makes each backward step of the made-up row give zeros.
+
+    The row may have an infinite slope, and zero times that is NaN.
+    """
     for step in _steps_behind(results, lambda node: first_step <= node._sequence_nr() < end_step):
         step.register_hook(_zeros)
 
 
 def made_up_row(empty: torch.Tensor) -> torch.Tensor:
-    """Ones, derived from the tensor so that gradients, tangents and batching reach the body."""
+    """A row of ones, derived from the tensor so that gradients, tangents and batching reach it."""
     if empty.is_floating_point() or empty.is_complex():
         return (empty.sum(0) + 1).to(empty.dtype)
     return empty.new_ones(empty.shape[1:])

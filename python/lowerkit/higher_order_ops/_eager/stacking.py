@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 from lowerkit.errors import MapError
 from lowerkit.higher_order_ops._eager.layout import Layout, result_name, unstackable
 
-# The most that is stacked on the way to places that are not side by side.
+# Rows that go to places which are not adjacent are first stacked, this many bytes at a time.
 SCATTERED_BYTES = 1 << 20
 
 _dtype_of = attrgetter("dtype")
@@ -23,9 +23,9 @@ def may_have_tangents() -> bool:
 
 
 def shield() -> object | None:
-    """What C enters to move rows, so that a function mode is not asked about each of them.
+    """The context in which C moves rows early, so that no function mode is asked about each.
 
-    With None, every row is kept: a copy would lose its tangent, or be of a wrapper.
+    None means that no row may move: a copy would lose its tangent, or be of a wrapper.
     """
     if may_have_tangents() or torch._C._are_functorch_transforms_active():
         return None
@@ -33,7 +33,7 @@ def shield() -> object | None:
 
 
 def _room_for(count: int, row: Tensor) -> Tensor:
-    """With the strides that torch.stack gives, which keeps channels last."""
+    """Allocates the output, with the strides that torch.stack gives, which keeps channels last."""
     shape = (count, *row.shape)
     if row.is_contiguous() or suggest_memory_format(row) is torch.contiguous_format:
         return row.new_empty(shape)
@@ -44,7 +44,10 @@ def _room_for(count: int, row: Tensor) -> Tensor:
 def copy_rows(
     column: list[Any], places: list[int], whole: Tensor | None, count: int
 ) -> Tensor | None:
-    """Moves some rows into the output, and gives that. With None, they have all stayed."""
+    """Moves the rows at `places` from the column into the output, which it returns.
+
+    `whole` is the output, or None if there is none yet. Returns None if the rows must stay.
+    """
     start, end = places[0], places[-1] + 1
     is_run = end - start == len(places)
     rows = column[start:end] if is_run else [column[place] for place in places]
@@ -64,7 +67,7 @@ def copy_rows(
         else:
             _scatter(column, places, whole)
     except RuntimeError:
-        return None  # the end has these rows, and can say which is at fault
+        return None  # they stay, and the final stack says which row is at fault
     return whole
 
 
@@ -79,7 +82,7 @@ def _scatter(column: list[Any], places: list[int], whole: Tensor) -> None:
 
 
 def stack_column(rows: list[Any], whole: Tensor | None, layout: Layout, index: int) -> Tensor:
-    """All the rows of one leaf. Those that are None are in `whole`."""
+    """Stacks all the rows of one leaf. A row that is None has already moved to `whole`."""
     if whole is not None:
         rows = [whole[place] if row is None else row for place, row in enumerate(rows)]
     first = rows[0]

@@ -1,4 +1,8 @@
-"""Runs while Dynamo traces a `map`, and edits its graph. `comptime` names the traced locals."""
+"""Edits the graph that Dynamo records for a `map`, while Dynamo is still tracing.
+
+The functions that take a `context` are called by `comptime` in recording.py. They read and set the
+local variables of the function that is being traced there.
+"""
 
 import contextvars
 import dataclasses
@@ -89,6 +93,7 @@ def find_aliased_outputs(context: Any) -> None:
 
 
 def _separate_inputs(call: Any, fake_mode: Any) -> None:
+    """Clones each input that shares memory with an earlier one, which `map_impl` forbids."""
     seen: set[StorageWeakRef] = set()
 
     def separate(node: Any) -> Any:
@@ -104,9 +109,10 @@ def _separate_inputs(call: Any, fake_mode: Any) -> None:
 
 
 def _gate_gradients(call: Any, has_rows: Any, fake_mode: Any) -> None:
-    """The padding row may have an infinite slope, and zero times that is NaN.
+    """Passes each operand through a `where` that stops its gradient if there are no rows.
 
-    A graph that is kept may later get inputs that need gradients, so all that can are gated.
+    The padding row may have an infinite slope, and zero times that is NaN. A graph that is kept
+    may later get inputs that need gradients, so every float operand is gated.
     """
 
     def gate(node: Any) -> Any:
@@ -125,7 +131,10 @@ def _gate_gradients(call: Any, has_rows: Any, fake_mode: Any) -> None:
 
 
 def _drop_none_outputs(call: Any, body: Any) -> None:
-    """Dynamo has put them into the result as constants, and no backend expects them in a graph."""
+    """Removes None from the body's outputs, where no backend expects it.
+
+    Dynamo has already put each None into the result as a constant.
+    """
     (output,) = body.graph.find_nodes(op="output")
     kept = [index for index, node in enumerate(output.args[0]) if node is not None]
     if len(kept) == len(output.args[0]):
@@ -147,6 +156,7 @@ def _does_draw(call: Any, body: Any, fake_mode: Any, is_tracked: bool) -> bool:
 
 
 def _fix_draws(call: Any, body: Any, fake_mode: Any, is_kept: bool) -> None:
+    """Makes the backward of a random body reuse the forward's draws, or warns if it cannot."""
     # An exported program is for inference, and its consumers expect the body as it was written.
     if not torch.compiler.is_exporting() and any(x.requires_grad for x in _example(call)):
         if _does_draw(call, body, fake_mode, is_tracked=True):
@@ -165,7 +175,7 @@ def _fix_draws(call: Any, body: Any, fake_mode: Any, is_kept: bool) -> None:
 
 
 def _let_inductor_read_the_row_index(shapes: Any) -> None:
-    """Its loop calls item(), which otherwise only `fullgraph=True` allows."""
+    """Allows item() in the graph, as `fullgraph=True` does. Inductor's loop calls it."""
     shapes.settings = dataclasses.replace(shapes.settings, allow_scalar_outputs=True)
 
 
@@ -236,13 +246,19 @@ def check_dynamo() -> None:
 
 
 def pass_note_out(context: Any) -> None:
-    """A body may return only tensors, and may change nothing outside itself."""
+    """Carries the body's `note` out through the operator.
+
+    A traced body may return only tensors, and may change nothing outside itself.
+    """
     if (operator := _recording.get()) is not None:
         operator.note = _translator(context).symbolic_locals["note"]
 
 
 def finish_call(context: Any) -> None:
-    """A graph that Dynamo has recorded past us could be wrong without any sign."""
+    """Hands the body's `note` to the caller, and refuses a call that was not repaired.
+
+    If Dynamo has recorded it in another way, the graph could be wrong without any sign.
+    """
     variables = _translator(context).symbolic_locals
     if not getattr(variables["operator"], "is_repaired", False):
         raise _unknown_dynamo("Dynamo has recorded the call in another way")
@@ -255,6 +271,7 @@ def note_padding(context: Any) -> None:
 
 
 def prepare_call(context: Any) -> None:
+    """Gives the traced `record` our operator, and the facts that only Dynamo knows."""
     variables = _translator(context).symbolic_locals
     operator = variables["operator"] = _RepairedMap(map_impl)
     count = _example(variables["leaves"].items[0].as_proxy().node).size(0)

@@ -1,4 +1,7 @@
-"""The backward of `map_impl` fails on an integer output, so that travels as a float's bits."""
+"""Lets a traced body return integers, on which the backward of `map_impl` fails.
+
+Each integer output is viewed as a float64 inside the body, and viewed back outside it.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +24,7 @@ def from_bits(bits: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def integral_outputs(body: Any) -> dict[int, torch.dtype]:
-    """The types of such outputs of a traced body, by position."""
+    """The dtype of each integer or bool output of a traced body, by position."""
     if not isinstance(body, torch.fx.GraphModule):
         return {}
     (output,) = body.graph.find_nodes(op="output")

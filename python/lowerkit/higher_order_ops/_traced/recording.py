@@ -60,7 +60,10 @@ def _stacked(*column: Any) -> Any:
 
 
 def _take_apart(tree: Any, leaves: list[Any]) -> Outline:
-    """Unlike a TreeSpec, an outline has no object that Dynamo forgets at the end of the body."""
+    """Appends a result's leaves to the list, and returns its outline.
+
+    A TreeSpec would not do: it holds objects that Dynamo forgets at the end of the body.
+    """
     kind = pytree._get_node_type(tree)
     if kind not in pytree.SUPPORTED_NODES:
         leaves.append(_as_output(tree))
@@ -91,7 +94,11 @@ def _check_leaves(xs: Any, leaves: list[Any]) -> None:
 
 
 def record(f: Callable[..., Any], xs: Any, args: tuple[Any, ...], is_kept: bool = False) -> Any:
-    """A graph that is kept, unlike one of `torch.compile`, may run in another autograd state."""
+    """Records one `map_impl` node. Dynamo traces this function.
+
+    `is_kept` says that the graph outlives this call, as with export and make_fx. It may then run
+    in another autograd state.
+    """
     leaves, xs_spec = pytree.tree_flatten(xs)
     arg_leaves, args_spec = pytree.tree_flatten(args)
     _check_leaves(xs, leaves)

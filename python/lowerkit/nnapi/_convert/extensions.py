@@ -18,12 +18,15 @@ def _stock_only_names() -> frozenset[str]:
 
 
 def overrides_in(names: Iterable[str]) -> list[str]:
-    """Those that name a method or a table which only stock's lowering uses."""
+    """Those of the names that are a method or a table which only stock's lowering uses."""
     return sorted(_stock_only_names().intersection(names))
 
 
 def _is_written_in(host: ModuleType, function: Any, name: str) -> bool:
-    """Unlike __module__ and __name__, these are not copied by functools.wraps."""
+    """Whether the host's source defines the function under this name.
+
+    It looks at the globals and the code, which functools.wraps does not copy.
+    """
     function = getattr(function, "__func__", function)
     return (
         inspect.isfunction(function)

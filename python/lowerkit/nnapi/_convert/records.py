@@ -46,7 +46,7 @@ class _UnsupportedError(Exception):
 
 
 def _dense_view(tensor: Any) -> NDArray[Any] | None:
-    """The short way to the memory of a weight, in the two layouts that it nearly always has."""
+    """A quick view of a contiguous or channels-last weight, as nearly all are. Otherwise None."""
     if type(tensor) not in torch_memory.PLAIN_CLASSES or tensor.layout is not torch.strided:
         return None
     if tensor.is_contiguous():
@@ -62,7 +62,7 @@ def _boxed(tensor: Any) -> object:
 
 
 def _exact_format(image: Any) -> int:
-    """Unknown unless the strides are those of a new tensor, on axes of size 1 too."""
+    """An image's memory format, if its strides are a new tensor's, on axes of size 1 too."""
     (_, channels, height, width), strides = image.shape, image.stride()
     if strides == (channels * height * width, height * width, width, 1):
         return _CONTIGUOUS | _EXACT
@@ -71,7 +71,7 @@ def _exact_format(image: Any) -> int:
 
 
 def _memory_format(example: Any, nhwc: bool) -> int:
-    """That of the example's own strides. An empty one, with flexible sizes, has none to go by."""
+    """An example's memory format, from its strides. For an empty one, `nhwc` decides too."""
     if example.ndim != _HIGHEST_RANK or example.layout is not torch.strided:
         return _FORMAT_UNKNOWN
     is_channels_last = example.is_contiguous(memory_format=torch.channels_last)
@@ -113,9 +113,12 @@ def _int16_form(tensor: Any) -> tuple[int, float, int]:
 
 
 class Records:
-    """torch makes a Python object for each node and value that we touch, and enters it in one
-    large table. To keep few alive, and so in the processor's cache, the walk goes backwards and
-    forgets a value at the node that makes it."""
+    """The records of one graph, which `walk` fills.
+
+    torch makes a Python object for each node and value that we touch, and enters it in one large
+    table. To keep few alive, and so in the processor's cache, the walk goes backwards and forgets
+    a value at the node that makes it.
+    """
 
     def __init__(
         self, use_int16: bool, *, exact_quantize: bool = False, keeps_origins: bool = False
@@ -184,7 +187,7 @@ class Records:
         return _memory_format(example, nhwc)
 
     def _integers_of(self, tensor: Any) -> Any:
-        """int_repr() would copy, and slowly. The result is good until the next call."""
+        """Views a quantized tensor's integers, until the next call. int_repr() would copy them."""
         dtype = _STORED_AS[tensor.dtype]
         if dtype not in self._lenses:
             self._lenses[dtype] = torch.empty(0, dtype=dtype, device="cpu")
