@@ -15,7 +15,6 @@ from api.test_layout import PUBLIC
 from api.test_released import has_host
 
 MODULES = list(filter(has_host, ["lowerkit", *(f"lowerkit.{name}" for name in PUBLIC.split())]))
-MODULES.remove("lowerkit.onnx.dynamo_onnx_helper")
 # An example that has one of these takes seconds, so it is only compiled.
 SLOW = ("torch.onnx.export(", "torch.export.export(")
 
@@ -84,3 +83,6 @@ def test_the_examples_run(module, tmp_path, monkeypatch):
     for name, found in objects.items():
         run(found.__doc__, name, names, is_slow=any(call in found.__doc__ for call in SLOW))
         lowerkit.unpatch()
+        for member in vars(found) if inspect.isclass(found) else ():
+            if not member.startswith("_") and inspect.isroutine(method := getattr(found, member)):
+                run(method.__doc__, f"{name}.{member}", names)

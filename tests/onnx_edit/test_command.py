@@ -1,12 +1,18 @@
 """`lowerkit edit`."""
 
+import bz2
+import codecs
+import gzip
 import io
+import lzma
 import os
 import pickle
+import shutil
 import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 
@@ -145,6 +151,23 @@ def recurse(path):
     kit.write(kit.model_of(graph, "F (a) => (b) { b = lib.F(a) }"), path)
 
 
+def compressed(compress, name="m.onnx"):
+    return lambda path: (file := path.with_name(name)).write_bytes(compress(file.read_bytes()))
+
+
+def archived(kind):
+    return lambda path: os.replace(shutil.make_archive(path.parent, kind, path.parent), path)
+
+
+def as_ort(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(path.with_suffix(".ort"))
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model = kit.model_of("(float x) => (float y) { y = Abs(x) }")
+    onnxruntime.InferenceSession(model.SerializeToString(), options)
+    path.with_suffix(".ort").replace(path)
+
+
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"
 DAMAGE = [
     ("it is empty", lambda path: path.write_bytes(b"")),
@@ -154,6 +177,16 @@ DAMAGE = [
     ("Git LFS pointer", lambda path: path.write_bytes(POINTER)),
     ("PyTorch checkpoint", lambda path: torch.save({"w": torch.ones(2)}, path)),
     ("PyTorch checkpoint", lambda path: path.write_bytes(pickle.dumps({}))),
+    ("compressed with gzip; unpack it", compressed(gzip.compress)),
+    ("compressed with bzip2", compressed(bz2.compress)),
+    ("compressed with xz", compressed(lzma.compress)),
+    ("seems to be compressed with gzip", compressed(gzip.compress, "m.onnx.data")),
+    ("zip archive", archived("zip")),
+    ("tar archive", archived("tar")),
+    ("ORT format; use the .onnx file", as_ort),
+    ("it is text; give it the extension", lambda path: onnx.save(onnx.load(path), path, "json")),
+    ("has a backslash", with_entry("location", "folder\\m.onnx.data")),
+    ("has a backslash", with_entry("location", "C:\\models\\m.onnx.data")),
     ("No such file", lambda path: path.unlink()),
     ("data file is missing", lambda path: path.with_name("m.onnx.data").unlink()),
     ("is too short", lambda path: os.truncate(path.with_name("m.onnx.data"), 5000)),
@@ -191,6 +224,11 @@ def test_bad_input_gets_one_line_and_touches_nothing(message, damage, edit, tmp_
         ("a.onnx --remove-function MatMul 2 0", "it has no input 2"),
         ("a.onnx --rename smal=b", "no value named 'smal'; near names: 'small'"),
         ("a.onnx --add-initializer v m.onnx", "'m.onnx' is not a .npy file"),
+        ("a.ort", "its name says that it is in onnxruntime's ORT format"),
+        ("a.onnx.GZ", "its name says that it is compressed with gzip"),
+        ("a.zip", "zip archive"),
+        ("a.pt", "PyTorch checkpoint"),
+        ("a.safetensors", "safetensors"),
         ("absent/a.onnx", "'absent/a.onnx': No such file"),
     ],
 )
@@ -212,9 +250,39 @@ def test_bad_text(suffix, text, edit, tmp_path):
     assert "it is not valid" in error or "nested more than 200 deep" in error
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", ["json", "textproto", "onnxtxt"])
+def test_text_as_windows_saves_it(suffix, edit, tmp_path):
+    model = kit.model_of("(float x) => (float y) { y = Abs(x) }")
+    model.doc_string = "größe\nzwei"
+    text = kit.write(model, tmp_path / f"clean.{suffix}").read_text()
+    (source := tmp_path / f"M.{suffix.upper()}").write_text(text, "utf-8-sig", newline="\r\n")
+    for target in "a.onnx", f"a.{suffix}":
+        assert edit(source, target)[0] == 0
+        assert not (tmp_path / target).read_bytes().startswith(codecs.BOM_UTF8)
+    assert onnx.load("a.onnx") == onnx.load(f"clean.{suffix}")
+    assert edit("a.onnx", f"B.{suffix.upper()}")[0] == 0
+    assert onnx.load(f"B.{suffix.upper()}", suffix) == onnx.load("a.onnx")
+    source.write_text(text, "utf-16")
+    code, _, error = edit(source, "a.onnx")
+    assert (code, error.count("\n")) == (1, 1)
+    assert "it is not UTF-8 text" in error
+
+
+@pytest.mark.parametrize("name", ["m.ort", "m.onnx.gz", "M.JSON"])
+def test_a_binary_model_opens_under_any_name(name, edit, tmp_path):
+    model = kit.weighty_model()
+    model.producer_name = "ORTModule"
+    (tmp_path / name).write_bytes(model.SerializeToString())
+    assert edit(name, "a.onnx")[0] == 0
+    assert onnx.load("a.onnx") == model
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
+        ("--fold", "unrecognized arguments: --fold"),
+        ("third.onnx", "unrecognized arguments: third.onnx"),
         ("--rename a", "expected OLD=NEW"),
         ("--rename a=b a=c", "renamed twice"),
         ("--remove-function F 1", "a name and two indices"),
@@ -224,4 +292,6 @@ def test_bad_text(suffix, text, edit, tmp_path):
 def test_bad_flags(flags, message, edit, capsys):
     with pytest.raises(SystemExit, match="2"):
         edit("m.onnx", "a.onnx", *flags.split())
-    assert message in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert error.startswith("usage: lowerkit edit IN OUT")
+    assert message in error

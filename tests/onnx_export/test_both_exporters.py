@@ -3,6 +3,7 @@
 import io
 import os
 import signal
+import tempfile
 
 import onnx
 import pytest
@@ -71,6 +72,33 @@ def test_a_data_file_that_is_a_link_into_another_folder_is_refused(tmp_path, sav
     (tmp_path / "alias").symlink_to(folder)
     save(tmp_path / "alias" / "model.onnx")
     onnx.checker.check_model(folder / "model.onnx")
+
+
+@pytest.mark.parametrize("save", ["traced, large", "external"], indirect=True)
+def test_a_model_is_not_parted_from_its_data_and_no_other_file_suffers(tmp_path, save):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "latest.onnx").symlink_to("v1/model.onnx")
+    (tmp_path / "weights").write_bytes(b"another model's")
+    (tmp_path / "model.onnx.data").symlink_to("weights")
+    lowerkit.patch("onnx")
+    with pytest.raises(ValueError, match="link out of its folder, which would part"):
+        save(tmp_path / "latest.onnx")
+    save(tmp_path / "model.onnx")
+    onnx.load(tmp_path / "model.onnx")
+    assert (tmp_path / "weights").read_bytes() == b"another model's"
+    save(os.devnull)
+    assert not os.path.exists(f"{os.devnull}.data")
+
+
+def test_a_save_needs_no_temporary_folder_and_reaches_an_open_file(tmp_path, save, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    (path := tmp_path / "model.onnx").write_bytes(b"old model")
+    lowerkit.patch("onnx")
+    with open(path, "rb") as file:
+        save(path)
+        assert file.read() == path.read_bytes()
+    onnx.checker.check_model(path)
+    assert listing(tmp_path).keys() <= {"model.onnx", "model.onnx.data"}
 
 
 def test_the_next_export_works_after_one_that_raised(tmp_path):

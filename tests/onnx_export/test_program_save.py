@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import io
+import shutil
 import sys
 
 import ml_dtypes
@@ -17,6 +18,7 @@ from lowerkit.onnx._file import skeleton
 from support import listing, served_by
 from support.hosts import has
 from support.onnx_files import Computed, assert_computes, layers
+from support.steps import at_each_step
 
 LAYOUTS = pytest.mark.parametrize("external", [False, True], ids=["embedded", "external"])
 
@@ -264,6 +266,42 @@ def test_a_text_format_is_left_to_stock(tmp_path, exported):
     with served_by("onnx_save", calls=0, fallbacks=1):
         exported[0].save(tmp_path / "model.json")
     assert onnx.load(tmp_path / "model.json") == exported[0].model_proto
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.json"])
+def test_at_every_step_the_path_holds_the_old_model_or_the_new(tmp_path, name):
+    """tests/files kills writers for real. This one needs torch, which makes a process costly."""
+    old, new = (program_of(ir.Tensor(np.full(size, size, np.float32))) for size in (300, 400))
+    old.save(path := tmp_path / name, external_data=True)
+    (stock := tmp_path / "stock").mkdir()
+    new.save(stock / name, external_data=True)
+    whole, seen = [onnx.load(path), onnx.load(stock / name)], []
+    lowerkit.patch("onnx")
+    with at_each_step(lambda: seen.append(whole.index(onnx.load(path)))):
+        new.save(path, external_data=True)
+    assert seen == sorted(seen)
+    assert set(seen) == {0, 1}
+    assert all(
+        (tmp_path / file).read_bytes() == content for file, content in listing(stock).items()
+    )
+
+
+def test_a_program_from_a_killed_save_outlives_the_data_that_was_left(tmp_path, exported):
+    (folder := tmp_path / "live").mkdir()
+    program_of(ir.Tensor(np.ones(300))).save(folder / "m.onnx", external_data=True)
+
+    def copy_if_halfway():
+        if b".lowerkit-" in (folder / "m.onnx").read_bytes() and not (tmp_path / "dead").exists():
+            shutil.copytree(folder, tmp_path / "dead")
+
+    with served_by("onnx_save", calls=3):
+        with at_each_step(copy_if_halfway):
+            exported[0].save(folder / "m.onnx", external_data=True)
+        program = loaded(path := tmp_path / "dead" / "m.onnx")
+        for _ in range(2):
+            program.save(path, external_data=True)
+    assert listing(tmp_path / "dead").keys() == {"m.onnx", "m.onnx.data"}
+    assert_computes(path, *exported[1:])
 
 
 def test_weights_without_data_are_refused_by_name(tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 import lowerkit
 from lowerkit._cli import edit, run, status
@@ -11,12 +12,24 @@ from lowerkit._cli.run import summary
 __all__ = ["main", "summary"]
 
 
+class _Command(argparse.ArgumentParser):
+    """Refuses an unknown word itself, so that the error comes with this command's usage."""
+
+    def parse_known_args(self, *args: Any, **kwargs: Any) -> Any:
+        options, unknown = super().parse_known_args(*args, **kwargs)
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return options, unknown
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lowerkit", description="Makes PyTorch's exporters fast, lean and right."
     )
     parser.add_argument("--version", action="version", version=f"lowerkit {lowerkit.__version__}")
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(
+        title="commands", required=True, metavar="COMMAND", parser_class=_Command
+    )
     for command in run, status, edit:
         command.add_parser(commands)
     return parser

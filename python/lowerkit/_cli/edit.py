@@ -1,6 +1,7 @@
 """`lowerkit edit`. The parser needs no onnx, so the work is imported only when it is run."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -89,6 +90,13 @@ def _say(lines: Sequence[str], stream: Any) -> None:
         print(_one_line(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
 
 
+def _is_standard_output(path: str) -> bool:
+    try:
+        return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(1))
+    except OSError:
+        return False
+
+
 def _edit(options: argparse.Namespace) -> int:
     if options.no_progress:
         lowerkit.set_progress(False)
@@ -109,7 +117,7 @@ def _edit(options: argparse.Namespace) -> int:
         message = str(error)
     else:
         # The model itself may have gone to standard output.
-        _say(lines, sys.stderr if options.target in ("/dev/stdout", "/dev/fd/1") else sys.stdout)
+        _say(lines, sys.stderr if _is_standard_output(options.target) else sys.stdout)
         return 0
     _say([f"lowerkit edit: {message}"], sys.stderr)
     return 1
@@ -140,7 +148,7 @@ def add_parser(commands: Any) -> None:
         "layout, by default that of IN"
     ).add_mutually_exclusive_group()
     for names, value, text in (
-        (("--external-data",), True, "put the weights in OUT.data"),
+        (("--external-data",), True, "put the weights in one data file, by default OUT.data"),
         (("--embedded", "--no-external-data"), False, "put the weights in OUT"),
     ):
         layout.add_argument(*names, dest="external", action="store_const", const=value, help=text)

@@ -1,181 +1,433 @@
-"""Writes files so that they appear whole or not at all."""
+"""Replaces a file and the files that it depends on, so that a kill leaves the old set or the new.
+
+The main file changes by one rename. The others cannot change in the same instant, so meanwhile a
+stand-in takes the main file's place, which reads copies of the new ones in the workspace. They are
+copies because a rename would take them from the stand-in, and onnx refuses a second hard link.
+"""
 
 import contextlib
 import errno
+import filecmp
+import functools
 import os
-import shutil
+import re
+import signal
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO, TypeAlias
 
 from lowerkit import _C
-from lowerkit._weights import stream
+from lowerkit._weights import paths, permissions, stream, workspace
+from lowerkit._weights.paths import is_same_file
 from lowerkit._weights.progress import progress_bar
+from lowerkit._weights.workspace import Workspace
+
+__all__ = ["Replacement", "is_overwritten", "is_same_file", "turn", "write_files"]
+
+Parts: TypeAlias = Sequence[stream.Part]
+# Finished content: a file in the workspace, or a scratch file where there is no workspace.
+_Staged: TypeAlias = str | IO[bytes]
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
-
-
-def _name_beside(path: str) -> str:
-    # Not derived from the target's name, which may already be as long as a name can be.
-    return os.path.join(os.path.dirname(path), f".lowerkit-{os.urandom(8).hex()}.tmp")
-
-
-def _remove(path: str | None) -> None:
-    if path is not None:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)
-
-
-def _stat(path: str) -> os.stat_result | None:
-    try:
-        return os.stat(path)
-    except FileNotFoundError:
-        return None
-
-
-def is_same_file(first: str, second: str) -> bool:
-    facts = _stat(first), _stat(second)
-    return facts[0] is not None and facts[1] is not None and os.path.samestat(facts[0], facts[1])
+# The file may be writable all the same: it is a mount point, or its folder is closed or sticky.
+_NO_RENAME = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 @contextlib.contextmanager
-def _blame(path: str) -> Iterator[None]:
-    """Makes an OSError name the user's path, not a temporary one or none."""
+def _blame(path: str, *aliases: str) -> Iterator[None]:
+    """Makes an OSError name the user's path, not a temporary one, an alias or none."""
     try:
         yield
     except OSError as error:
-        if error.errno is not None and (
-            error.filename is None or ".lowerkit-" in str(error.filename)
-        ):
+        name = error.filename
+        if error.errno is not None and (name in (None, *aliases) or workspace.PREFIX in str(name)):
             raise type(error)(error.errno, error.strerror, path) from None
         raise
 
 
-class _NewFile:
-    """The next content of one path, on its way there."""
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self._real_path = os.path.realpath(path)
-        self._old = _stat(path)
-        self._staged: str | None = None
-        self._backup: str | None = None
-        self._opened_in_place = False
-        self._renamed = False
-
-    def _can_stage(self) -> bool:
-        if self._old is None:
-            return bool(os.path.basename(self.path))
-        # An empty file has nothing to lose, and may be a NamedTemporaryFile that its owner will
-        # read through a handle that is already open.
-        return (
-            stat.S_ISREG(self._old.st_mode)
-            and self._old.st_size > 0
-            and is_same_file(self.path, self._real_path)
-        )
-
-    def _open(self) -> int:
-        if not self._can_stage():
-            descriptor = os.open(self.path, _WRITE | os.O_CREAT | os.O_TRUNC, 0o666)
-            self._opened_in_place = True
-            return descriptor
-        if self._old is None:
-            self._staged = _name_beside(self._real_path)
-            return os.open(self._staged, _WRITE | os.O_CREAT | os.O_EXCL, 0o666)
-        # A rename would get around the permissions of a read-only file.
-        os.close(os.open(self.path, _WRITE))
-        self._staged = _name_beside(self._real_path)
-        try:
-            descriptor = os.open(self._staged, _WRITE | os.O_CREAT | os.O_EXCL, 0o600)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
-                raise
-            import tempfile
-
-            descriptor, self._staged = tempfile.mkstemp(prefix=".lowerkit-")
-        return descriptor
-
-    def _copy_permissions(self) -> None:
-        if self._old is None or self._staged is None:
-            return
-        # Some file systems have no owners or modes, and only root may give a file away.
-        if hasattr(os, "chown"):
-            for owner in (-1, self._old.st_uid):
+def _is_open_here(facts: os.stat_result) -> bool:
+    for folder in ("/proc/self/fd", "/dev/fd"):
+        if os.path.isdir(folder):
+            for number in os.listdir(folder):
                 with contextlib.suppress(OSError):
-                    os.chown(self._staged, owner, self._old.st_gid)
-        with contextlib.suppress(OSError):
-            os.chmod(self._staged, stat.S_IMODE(self._old.st_mode))
+                    if os.path.samestat(os.fstat(int(number)), facts):
+                        return True
+            break
+    return False
 
-    def write(self, parts: Sequence[stream.Part]) -> None:
-        size = stream.size_of(parts)
-        descriptor = self._open()
+
+def is_overwritten(path: str) -> bool:
+    """Whether the file itself must get the new content, since someone may read it by a handle.
+
+    An empty file may be another process's NamedTemporaryFile.
+    """
+    if not os.path.isfile(path):
+        return False
+    facts = os.stat(path)
+    is_descriptor = any(re.search(r"(^|/)fd/\d+$", link) for link in paths.hops(path)[:-1])
+    return is_descriptor or facts.st_size == 0 or _is_open_here(facts)
+
+
+@contextlib.contextmanager
+def _termination_put_off() -> Iterator[None]:
+    """Holds back the signals that would end the process with no exception."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    is_main = threading.current_thread() is threading.main_thread()
+    held = [n for n in numbers if is_main and signal.getsignal(n) is signal.SIG_DFL]
+    received: list[int] = []
+    try:
+        for number in held:
+            signal.signal(number, lambda number, _: received.append(number))
+        yield
+    finally:
+        for number in held:
+            signal.signal(number, signal.SIG_DFL)
+        for number in received:
+            signal.raise_signal(number)
+
+
+@contextlib.contextmanager
+def _reading(staged: _Staged) -> Iterator[stream.FileRange]:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context(open(staged, "rb", 0)) if isinstance(staged, str) else staged
+        yield stream.FileRange(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+
+
+def _write_at(descriptor: int, offset: int, part: stream.Part) -> None:
+    os.lseek(descriptor, offset, os.SEEK_SET)
+    stream.write(descriptor, [part])
+
+
+def _fill(descriptor: int, new: stream.FileRange, old_size: int) -> None:
+    """The file grows first, so a full disk shows before any old byte is lost. Its first byte is 0
+    until all others are right, so that a mix of two models cannot be loaded."""
+
+    def copy(start: int, end: int) -> None:
+        if start < end:
+            _write_at(descriptor, start, new._replace(offset=start, size=end - start))
+
+    copy(max(old_size, 1), new.size)
+    _write_at(descriptor, 0, b"\0")
+    copy(1, min(old_size, new.size))
+    os.ftruncate(descriptor, new.size)
+    copy(0, min(1, new.size))
+    os.close(os.dup(descriptor))  # a network file system reports a failed write only now
+
+
+def _clone(source: str, target: str, mode: int) -> None:
+    opener = functools.partial(os.open, mode=mode)
+    with _reading(source) as whole, open(target, "xb", buffering=0, opener=opener) as file:
+        done = 0
+        # This shares the blocks where the file system can. The plain copy reports any error.
+        if copy_range := getattr(os, "copy_file_range", None):
+            with contextlib.suppress(OSError):
+                while count := copy_range(whole.descriptor, file.fileno(), 1 << 28):
+                    done += count
+        stream.write(file.fileno(), [whole._replace(offset=done, size=whole.size - done)])
+
+
+class _Target:
+    """One path, which is given new content."""
+
+    def __init__(self, job: "Replacement", path: str, real: str, *, keeps_file: bool) -> None:
+        self.path, self.real = path, real
+        self._job, self._space, self._keeps_file = job, job.space, keeps_file
+        self._moved: str | None = None
+        self._copied: _Staged | None = None
+        with self.blamed():
+            is_replaced_link = os.path.islink(real) and not keeps_file and os.path.isfile(real)
+            self.old = None if is_replaced_link else paths.stat_of(real)
+        self.first_mode = 0o600 if self.old else 0o666  # until it has the old file's permissions
+
+    def blamed(self) -> contextlib.AbstractContextManager[None]:
+        return _blame(self.path, self.real)
+
+    @property
+    def is_stream(self) -> bool:
+        """A pipe or a device. For a folder, the system will say what is wrong."""
+        return not stat.S_ISREG(self.old.st_mode) if self.old else not os.path.basename(self.real)
+
+    def _write(self, descriptor: int, parts: Parts) -> None:
+        with progress_bar(os.path.basename(self.path), stream.size_of(parts)) as progress:
+            stream.write(descriptor, parts, progress)
+
+    def _write_file(self, name: str, flags: int, parts: Parts) -> None:
+        descriptor = os.open(name, _WRITE | flags, self.first_mode)
         try:
             # Before it renames a file over an old one, ext4 sends it to the disk, so that a power
             # cut leaves one of the two. It skips that for a file whose blocks were reserved.
-            if self._old is None:
-                _C.reserve(descriptor, size)
-            with progress_bar(os.path.basename(self.path), size) as progress:
-                stream.write(descriptor, parts, progress)
+            if self.old is None:
+                _C.reserve(descriptor, stream.size_of(parts))
+            self._write(descriptor, parts)
         finally:
             os.close(descriptor)
-        self._copy_permissions()
 
-    def keep_backup(self) -> None:
-        if self._old is not None and self._staged is not None:
-            self._backup = _name_beside(self._real_path)
+    def stage(self, parts: Parts) -> _Staged:
+        if self._space.path is None:
+            file = self._job.stack.enter_context(workspace.scratch_file(stream.size_of(parts)))
+            self._write(file.fileno(), parts)
+            return file
+        self._write_file(name := self._space.new_name(), os.O_CREAT | os.O_EXCL, parts)
+        self.give_permissions(name)
+        return name
+
+    def give_permissions(self, name: str) -> None:
+        if self.old:
+            permissions.copy(self.real, self.old, name)
+
+    def prepare(self, parts: Parts) -> _Staged | None:
+        """Writes the new content where it does no harm yet. None if that is already its place."""
+        if self.is_stream:
+            self._write_file(self.real, os.O_CREAT | os.O_TRUNC, parts)
+            return None
+        if self.old:  # a rename would get around the permissions of a read-only file
+            os.close(os.open(self.real, _WRITE))
+        elif self._space.path is None:
+            open(self.real, "xb").close()
+            self._job.undo.append(lambda: os.unlink(self.real))
+        if self._keeps_file and self.old and not self.old.st_size and (name := self._second_name()):
+            # An empty file is filled under its second name, while another keeps its place.
+            self._job.undo += lambda: os.replace(name, self.real), lambda: os.truncate(name, 0)
+            if self.move(self.stage([])):
+                self._write_file(name, 0, parts)
+                self._keeps_file = False
+                return name
+        return self.stage(parts)
+
+    def _second_name(self) -> str | None:
+        if self._space.path is not None:
             with contextlib.suppress(OSError):  # not every file system has hard links
-                os.link(self._real_path, self._backup)
+                os.link(self.real, name := self._space.new_name())
+                return name
+        return None
 
-    def commit(self) -> None:
-        if self._staged is None:
-            return
-        self._renamed = True
-        try:
-            os.replace(self._staged, self._real_path)
-        except OSError as error:
-            self._renamed = False
-            # The file is writable, but it is a mount point or its folder is not writable.
-            refusals = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
-            if self._old is None or error.errno not in refusals:
+    def move(self, staged: _Staged) -> bool:
+        """Renames the content into place, if that is allowed."""
+        if not isinstance(staged, str):
+            return False
+        self._moved = staged
+        return _rename(staged, self.real)
+
+    def _overwrite(self, name: str, staged: _Staged, new: stream.FileRange) -> None:
+        """Copies the content into the file itself, and the old content back if that fails."""
+        with contextlib.ExitStack() as stack:
+            descriptor = os.open(name, _WRITE | os.O_CREAT, 0o666)
+            stack.callback(_close, descriptor)
+            old_size = os.fstat(descriptor).st_size
+            backup = stack.enter_context(workspace.scratch_file(old_size))
+            with contextlib.suppress(PermissionError), _reading(name) as old:
+                stream.write(backup.fileno(), [old])
+            before = self._copied
+            try:
+                _fill(descriptor, new, old_size)
+                self._copied = staged
+            except BaseException:
+                self._copied = before
+                if self._job.is_ours():
+                    with contextlib.suppress(OSError), _reading(backup) as old:
+                        os.ftruncate(descriptor, old_size)
+                        _write_at(descriptor, 0, old)
                 raise
-            shutil.copyfile(self._staged, self._real_path)
 
-    def is_committed(self) -> bool:
-        return self._renamed and self._staged is not None and not os.path.exists(self._staged)
+    def put(self, staged: _Staged) -> None:
+        if not self._keeps_file and self.move(staged):
+            return
+        with _reading(staged) as new:
+            # The finished copy keeps the file's place while the file is filled.
+            if self._keeps_file and (name := self._second_name()) and self.move(staged):
+                try:
+                    self._overwrite(name, staged, new)
+                finally:
+                    if self._job.is_ours():
+                        self.move(name)
+            else:
+                with _termination_put_off():
+                    self._overwrite(self.real, staged, new)
 
-    def roll_back(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._opened_in_place:
-                os.truncate(self.path, 0)
-            elif self.is_committed() and self._old is None:
-                os.unlink(self._real_path)
-            elif self.is_committed() and self._backup is not None:
-                os.replace(self._backup, self._real_path)
+    def holds(self, staged: _Staged) -> bool:
+        """Right even if Ctrl-C lands just after a rename."""
+        is_moved = isinstance(staged, str) and self._moved == staged and not os.path.lexists(staged)
+        return is_moved or self._copied == staged
 
-    def clean_up(self) -> None:
-        _remove(self._staged)
-        _remove(self._backup)
+    def put_for_now(self, staged: _Staged) -> None:
+        """Like `put`, and a failure of the job brings the old file back. For the main file, which
+        unlike a companion can bear a second name."""
+        if not self._keeps_file and (backup := self._second_name()):
+            self._job.undo.append(lambda: os.replace(backup, self.real))
+            if self.move(staged):
+                return
+            self._job.undo.pop()
+        self._put_over_copy(staged)
+
+    def _put_over_copy(self, staged: _Staged) -> None:
+        with _reading(self.real) as old:
+            backup = self.stage([old])
+        try:
+            self.put(staged)
+        finally:
+            if self.holds(staged):
+                self._job.undo.append(lambda: self.put(backup))
+
+    def put_aside_and_replace(self, staged: _Staged) -> None:
+        """For a file that nothing reads now. A failure of the job brings the old one back."""
+        if not os.path.lexists(self.real):
+            self._job.undo.append(lambda: os.path.lexists(self.real) and os.unlink(self.real))
+            self.put(staged)
+            return
+        if self._space.path is not None:
+            aside = self._space.new_name()
+            self._job.undo.append(lambda: os.path.lexists(aside) and os.replace(aside, self.real))
+            if _rename(self.real, aside):
+                open(self.real, "xb").close()  # see `_write_file` on renaming over a file
+                self.put(staged)
+                return
+        self._put_over_copy(staged)
 
 
-def write_files(contents: Mapping[str, Sequence[stream.Part]]) -> None:
-    """Write every file in full, and only then put them in place, in the order given."""
-    files = [_NewFile(path) for path in contents]
-    process = os.getpid()  # a child forked meanwhile must leave the files to us
+def _close(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        os.close(descriptor)
+
+
+def _rename(source: str, target: str) -> bool:
     try:
-        for file in files:
-            with _blame(file.path):
-                file.write(contents[file.path])
-        for file in files[:-1]:
-            file.keep_backup()
-        for file in files:
-            with _blame(file.path):
-                file.commit()
-    except BaseException:
-        # Ctrl-C can land just after the last rename, when all is already in place.
-        if os.getpid() == process and not files[-1].is_committed():
-            for file in files:
-                file.roll_back()
-        raise
-    finally:
-        if os.getpid() == process:
-            for file in files:
-                file.clean_up()
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in _NO_RENAME:
+            raise
+        return False
+    return True
+
+
+class Replacement:
+    """One change of a main file and its companions, in the workspace of the main file's turn."""
+
+    def __init__(self, space: Workspace, path: str, *, keeps_file: bool) -> None:
+        self.space = space
+        self.stack = contextlib.ExitStack()
+        self.undo: list[Callable[[], object]] = []
+        self._process = os.getpid()
+        self._main = _Target(
+            self, path, paths.resolved(paths.anchored(path)), keeps_file=keeps_file
+        )
+        self._companions: dict[str, tuple[_Target, Parts]] = {}
+
+    def is_ours(self) -> bool:
+        """A child that is forked meanwhile must leave the files to its parent."""
+        return os.getpid() == self._process
+
+    def add(self, name: str, path: str, parts: Parts) -> None:
+        """A companion, which the main file knows by this name. A link at `path` is replaced."""
+        self._companions[name] = _Target(self, path, paths.anchored(path), keeps_file=False), parts
+
+    def _lend(self, name: str, target: _Target, staged: str) -> None:
+        lent = self.space.lent_path(name)
+        try:
+            _clone(staged, lent, target.first_mode)
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            # After a kill in the next few renames, onnx would refuse this until the next save.
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(lent)
+            try:
+                os.link(staged, lent)
+            except OSError:
+                raise error from None
+        target.give_permissions(lent)
+
+    def _put_stand_in(self, stand_in: Callable[[str], Parts], staged: dict[str, _Staged]) -> None:
+        main = self._main
+        if self.space.path is None:  # zeros at least keep the old file from reading the new ones
+            self.stack.enter_context(_termination_put_off())
+            parts: Parts = [bytes(os.path.getsize(main.real))]
+        else:
+            parts = stand_in(f"{self.space.name}/{workspace.LENT}/")
+        interim = main.stage(parts)
+        for name, content in staged.items():
+            if isinstance(content, str):
+                with (target := self._companions[name][0]).blamed():
+                    self._lend(name, target, content)
+        main.put_for_now(interim)
+
+    def _swap_only_companion(self, final: _Staged, staged: dict[str, _Staged]) -> bool:
+        """If the main file's bytes stay as they are, as with new weights for an old graph, one
+        rename does it all."""
+        if len(staged) != 1 or not isinstance(final, str):
+            return False
+        [(name, content)] = staged.items()
+        if not _has_same_bytes(final, self._main.real):
+            return False
+        with (target := self._companions[name][0]).blamed():
+            if not target.move(content):
+                return False
+        with contextlib.suppress(OSError):
+            self._main.put(final)
+        return True
+
+    def run(self, parts: Parts, stand_in: Callable[[str], Parts] | None = None) -> None:
+        """Write every file in full, and only then put them in place.
+
+        `stand_in(prefix)` is the main file with that prefix before the name of each companion. It
+        is needed if the old main file may read a companion.
+        """
+        main, final = self._main, None
+        with self.stack, main.blamed():
+            try:
+                staged = {}
+                for name, (target, content) in self._companions.items():
+                    with target.blamed():
+                        if (prepared := target.prepare(content)) is not None:
+                            staged[name] = prepared
+                final = main.prepare(parts)
+                if stand_in and staged and final is not None:
+                    if self._swap_only_companion(final, staged):
+                        return
+                    self._put_stand_in(stand_in, staged)
+                for name, prepared in staged.items():
+                    with (target := self._companions[name][0]).blamed():
+                        target.put_aside_and_replace(prepared)
+                if final is not None:
+                    main.put(final)
+            except BaseException as error:
+                if not self.is_ours():
+                    raise
+                if final is None or not main.holds(final):
+                    # Each step leaves a whole set, so it is safe to stop at one that fails.
+                    with contextlib.suppress(OSError):
+                        while self.undo:
+                            self.undo.pop()()
+                    raise
+                if not isinstance(error, OSError):
+                    raise
+        if self.space.path is not None:
+            workspace.remove(os.path.join(self.space.path, workspace.LENT))
+
+
+def _has_same_bytes(first: str, second: str) -> bool:
+    try:
+        return filecmp.cmp(first, second, shallow=False)
+    except PermissionError:
+        return False
+
+
+@contextlib.contextmanager
+def turn(path: str, is_needed: workspace.IsNeeded | None = None) -> Iterator[Workspace]:
+    """Waits for the other writers to this path, and keeps them waiting until the block ends."""
+    with contextlib.ExitStack() as stack:
+        with _blame(path):
+            real = paths.resolved(paths.anchored(path))
+            space = stack.enter_context(workspace.turn(real, is_needed))
+        yield space
+
+
+def write_files(contents: Mapping[str, Parts]) -> None:
+    """Write files that do not name each other. After an error, all are as they were."""
+    *others, path = contents
+    with turn(path) as space:
+        job = Replacement(space, path, keeps_file=is_overwritten(path))
+        for other in others:
+            job.add(other, paths.resolved(other), contents[other])
+        job.run(contents[path])

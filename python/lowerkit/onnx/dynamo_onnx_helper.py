@@ -1,4 +1,21 @@
-"""onnxruntime's DynamoOnnxHelper, with edits that keep a model valid and take linear time."""
+"""onnxruntime's DynamoOnnxHelper, with edits that keep a model valid and take linear time.
+
+The examples share this model, and the helper that `example()` makes for it:
+
+    >>> import onnx
+    >>> def example():
+    ...     return DynamoOnnxHelper(onnx.parser.parse_model('''
+    ...         <ir_version: 10, opset_import: ["": 18, "lib": 1]>
+    ...         main (float[1,2] x) => (float[1,2] y) <float[2,2] w = {1, 2, 3, 4}> {
+    ...             t = Transpose(w)  a = MatMul(x, t)  b = Dropout(a)
+    ...             k = Constant<value_float = 2.0>()  y = lib.Linear_lm_head(k, k, b)
+    ...         }
+    ...         <domain: "lib", opset_import: ["": 18]>
+    ...         Linear_lm_head (scale, bias, h) => (y) { s = Mul(h, scale)  y = Add(s, bias) }
+    ...     '''))
+    >>> def operators(helper):
+    ...     return [node.op_type for node in helper.model.graph.node]
+"""
 
 import contextlib
 import os
@@ -45,34 +62,88 @@ def _editing(helper: "DynamoOnnxHelper") -> Iterator[ModelProto]:
 
 
 class DynamoOnnxHelper:
-    """Edits `helper.model.model` in place. An edit that is refused changes nothing."""
+    """Edits `helper.model.model` in place. An edit that is refused changes nothing.
+
+    Args:
+        model: The model to edit. It is not copied. For a file, use `load`.
+
+    Example:
+        >>> helper = DynamoOnnxHelper(example().model.model)
+        >>> helper.remove_dropout_layer()
+        >>> helper.save("edited.onnx")
+    """
 
     def __init__(self, model: ModelProto) -> None:
         self.model = ModelView(model)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Self:
-        """Open a model, and leave its weights on disk. Other arguments go to the constructor."""
+        """Open a model, and leave its weights on disk.
+
+        Args:
+            path: A binary model, or one in a text format of onnx, which its extension names.
+            *args: Further arguments for the constructor of a subclass.
+            **kwargs: The same, by name.
+
+        Raises:
+            ValueError: The file is no whole ONNX model, or its data is outside its folder.
+            OSError: The model or one of its data files cannot be read.
+
+        Example:
+            >>> example().save("model.onnx")
+            >>> DynamoOnnxHelper.load("model.onnx").model.graph.name
+            'main'
+        """
         model, origin = loading.load(os.fsdecode(path))
         helper = cls(model, *args, **kwargs)
         helper.model.origin = origin
         return helper
 
     def save(self, path: str | os.PathLike[str], external_data: bool | None = None) -> None:
-        """Write the model, which may replace the one that was loaded.
+        """Write the model. Until it is whole, the path keeps what it held.
 
-        The weights go to a data file if `external_data` is true, into the model's file if it is
-        false, and by default where they were.
+        Args:
+            path: Where to write. It may be the path that the model was loaded from.
+            external_data: True puts the weights in a data file, and False in the model's own
+                file. None leaves them where they were, unless the model has outgrown 2 GiB.
+
+        Raises:
+            ValueError: The name promises another format, the write would damage another model,
+                or a file has changed since `load`.
+            ModelTooLargeError: `external_data` is false, and the model takes over 2 GiB.
+
+        Example:
+            >>> example().save("model.onnx", external_data=True)
         """
         origin = vars(self.model).get("origin")
         saving.save(self.model.model, origin, os.fsdecode(path), external_data)
 
     def load_weights(self) -> None:
-        """Read all weights into the model, for code that needs a complete ModelProto."""
+        """Read all weights into the model, for code that needs a complete ModelProto.
+
+        Example:
+            >>> example().save("model.onnx")
+            >>> helper = DynamoOnnxHelper.load("model.onnx")
+            >>> helper.load_weights()
+            >>> onnx.checker.check_model(helper.model.model)
+        """
         weights.load_all(self.model.model)
 
     def update_edges(self, edge_mapping: Mapping[str, str]) -> None:
-        """Rename values, all at once. An inner value that has one of the new names gives way."""
+        """Rename values, all at once. An inner value that has one of the new names gives way.
+
+        Args:
+            edge_mapping: The new name for each old one.
+
+        Raises:
+            ValueError: Two values would get one name, or one that an input or output keeps.
+
+        Example:
+            >>> helper = example()
+            >>> helper.update_edges({"x": "tokens"})
+            >>> helper.model.graph.input[0].name
+            'tokens'
+        """
         with _editing(self) as model:
             renaming.rename(model, edge_mapping)
 
@@ -80,12 +151,33 @@ class DynamoOnnxHelper:
         """Replace every call of the function with its body, and remove the function.
 
         If the main graph calls it just once, that call's values take the parameters' names.
+
+        Args:
+            func_name: The function's whole name. One that matches nothing gives a warning.
+
+        Example:
+            >>> helper = example()
+            >>> helper.unroll_function("Linear_lm_head")
+            >>> operators(helper)[-2:]
+            ['Mul', 'Add']
         """
         with _editing(self) as model:
             inlining.unroll(model, func_name)
 
     def remove_function(self, func_name: str, input_id: int, output_id: int) -> None:
-        """Remove each node whose type contains `func_name`, and join an input to an output."""
+        """Remove each node whose type contains a text, and join an input to an output.
+
+        Args:
+            func_name: The text. One that matches nothing gives a warning.
+            input_id: The index of the input that the node's readers get instead.
+            output_id: The index of the output that they read. If another is read, the node stays.
+
+        Example:
+            >>> helper = example()
+            >>> helper.remove_function("Drop", 0, 0)
+            >>> operators(helper)
+            ['Transpose', 'MatMul', 'Constant', 'Linear_lm_head']
+        """
         with _editing(self) as model:
             if kept := removal.remove_function(model, func_name, input_id, output_id).kept:
                 warnings.warn(
@@ -95,30 +187,77 @@ class DynamoOnnxHelper:
                 )
 
     def remove_dropout_layer(self) -> None:
-        """Remove each dropout that has no effect. One that trains, or whose mask is read, stays."""
+        """Remove each dropout that has no effect. One that trains, or whose mask is read, stays.
+
+        Example:
+            >>> helper = example()
+            >>> helper.remove_dropout_layer()
+            >>> "Dropout" in operators(helper)
+            False
+        """
         with _editing(self) as model:
             removal.remove_dropout(model)
 
     def remove_lm_head_layer(self) -> None:
-        """Return the hidden states in place of the logits."""
+        """Return the hidden states in place of the logits.
+
+        Example:
+            >>> helper = example()
+            >>> helper.remove_lm_head_layer()
+            >>> "Linear_lm_head" in operators(helper)
+            False
+        """
         self.remove_function(*removal.LM_HEAD)
 
     def add_initializer(
         self, name: str, data_type: int, dims: Sequence[int], vals: Any, raw: bool = True
     ) -> TensorProto:
-        """Add an initializer from an array, a torch tensor, a list or raw bytes."""
+        """Add an initializer to the main graph.
+
+        Args:
+            name: A new name, or that of an input, which then has this default.
+            data_type: One of the types of `onnx.TensorProto`. The values are cast to it.
+            dims: The shape.
+            vals: An array, a torch tensor, a list or raw bytes.
+            raw: Whether to store the values in `raw_data`, and not in their type's own field.
+
+        Returns:
+            The tensor, of which the graph holds a copy.
+
+        Example:
+            >>> example().add_initializer("bias", onnx.TensorProto.FLOAT, [2], [0.5, 1.5]).dims
+            [2]
+        """
         tensor = initializers.make_tensor(name, data_type, dims, vals, raw)
         vars(self).setdefault(_ADDER, initializers.Adder()).add(self.model.model, tensor)
         forget_caches(self.model)
         return tensor
 
     def convert_constants_to_initializers(self, min_size: int = 1) -> None:
-        """Turn each Constant with at least `min_size` elements into an initializer."""
+        """Turn Constant nodes into initializers, except in the bodies of functions.
+
+        Args:
+            min_size: The fewest elements that a Constant must have.
+
+        Example:
+            >>> helper = example()
+            >>> helper.convert_constants_to_initializers()
+            >>> [tensor.name for tensor in helper.model.graph.initializer]
+            ['w', 'k']
+        """
         with _editing(self) as model:
             constants.convert_constants(model, min_size)
 
     def clear_metadata(self) -> None:
-        """Remove doc strings and metadata. The model's own go only if they hold a path."""
+        """Remove doc strings and metadata. The model's own go only if they hold a path.
+
+        Example:
+            >>> helper = example()
+            >>> helper.model.graph.node[0].doc_string = "net.py(12): forward"
+            >>> helper.clear_metadata()
+            >>> helper.model.graph.node[0].doc_string
+            ''
+        """
         with _editing(self) as model:
             metadata.clear_metadata(model)
 
@@ -126,7 +265,14 @@ class DynamoOnnxHelper:
     def fold_transpose_initializers(model: Any) -> None:
         """Fold each Transpose into the initializer that only it reads.
 
-        Takes a model of onnx_ir, a ModelProto, a helper or its `model`.
+        Args:
+            model: A model of onnx_ir, a ModelProto, a helper or a helper's `model`.
+
+        Example:
+            >>> helper = example()
+            >>> helper.fold_transpose_initializers(helper)
+            >>> "Transpose" in operators(helper)
+            False
         """
         while not isinstance(model, ModelProto) and hasattr(model, "model"):
             model = model.model

@@ -30,7 +30,7 @@ def install(host: ModuleType, patch: Patch) -> None:
         contents = program.Contents(self.model, with_main_weights=with_weights)
         if reason := program.why_stock_must_save(contents, destination):
             patch.count_fallback(reason)
-            stock(self, destination, **options)
+            program.save_by_stock(contents, lambda to: stock(self, to, **options), destination)
             return
         size = host._count_initializer_size(self.model.graph) if with_weights else 0
         is_large = size > host._LARGE_MODEL_THRESHOLD

@@ -3,17 +3,18 @@
 import contextlib
 import io
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import onnx
 import onnx_ir as ir
 
-from lowerkit._weights import files, stream
+from lowerkit._weights import paths, stream
 from lowerkit.onnx._dynamo.ir_payloads import payload_of
-from lowerkit.onnx._file import skeleton
+from lowerkit.onnx._file import references, skeleton
+from lowerkit.onnx._file.destination import data_file_name, is_left_over, open_destination
 
 # Below its threshold, which is no larger than this, stock copies a TensorProto with its typed
 # fields.
@@ -111,39 +112,51 @@ def _stubbed(
                 stub.value.const_value = stub.tensor
 
 
+def _text_format_of(name: Any) -> tuple[str, str] | None:
+    """The extension and its format, if stock writes a file of this name as text."""
+    if not isinstance(name, str | os.PathLike):
+        return None
+    extension = os.path.splitext(os.fsdecode(name))[1]
+    form = onnx.serialization.registry.get_format_from_file_extension(extension)
+    return None if form in (None, "protobuf") else (extension, form)
+
+
 def why_stock_must_save(contents: Contents, destination: object) -> str | None:
     if not hasattr(ir.Tensor, "tofile"):  # it would put our stubs into a data file
         return "onnx-ir is older than 0.1.11"
     is_path = isinstance(destination, str | os.PathLike)
     if not is_path and not hasattr(destination, "write"):
         return "the destination is neither a path nor a writable object"
-    name: Any = destination if is_path else getattr(destination, "name", None)
-    if isinstance(name, str | os.PathLike):
-        extension = os.path.splitext(os.fsdecode(name))[1]
-        form = onnx.serialization.registry.get_format_from_file_extension(extension)
-        if form not in (None, "protobuf"):
-            return f"{extension} is a text format"
+    if form := _text_format_of(destination if is_path else getattr(destination, "name", None)):
+        return f"{form[0]} is a text format"
     return "a node's attribute has external data" if contents.has_external_attribute else None
 
 
-def _read_from(contents: Contents, paths: Sequence[str]) -> dict[Any, Any]:
+def _read_from(contents: Contents, targets: Sequence[str]) -> dict[Any, Any]:
     with _stubs_lock:
         tensors = {value: value.const_value for value in contents.weights}
     return {
         value: tensor
         for value, tensor in tensors.items()
         if isinstance(tensor, ir.ExternalTensor)
-        and any(files.is_same_file(tensor.path, path) for path in paths)
+        and (
+            any(paths.is_same_file(tensor.path, target) for target in targets)
+            or (len(targets) > 1 and is_left_over(tensor.path))
+        )
     }
 
 
 @contextlib.contextmanager
 def _overwriting(
-    contents: Contents, paths: Sequence[str], offsets: dict[Any, int]
+    contents: Contents, targets: Sequence[str], offsets: dict[Any, int]
 ) -> Iterator[None]:
-    """Keeps the weights that are read from `paths` readable. `offsets` are in the first path."""
-    folder, location = os.path.split(paths[0])
-    overwritten, successors = _read_from(contents, paths), {}
+    """Keeps the weights readable whose files are about to be replaced or removed.
+
+    `targets` are the model's path, after that of its data file if it gets one. `offsets` give the
+    places of the weights in that data file.
+    """
+    folder, location = os.path.split(paths.anchored(targets[0]))
+    overwritten, successors = _read_from(contents, targets), {}
     for value, old in overwritten.items():
         if value in offsets:
             successors[value] = ir.ExternalTensor(
@@ -155,7 +168,7 @@ def _overwriting(
                 name=old.name,
                 doc_string=old.doc_string,
                 metadata_props=old.metadata_props,
-                base_dir=os.path.realpath(folder),
+                base_dir=folder or os.curdir,
             )
         else:
             [successors[value]] = ir.external_data.convert_tensors_from_external([old])
@@ -175,12 +188,12 @@ def _stays_as_it_is(tensor: Any, destination: str | stream.Writable) -> bool:
         return True
     if not os.path.exists(tensor.path):  # a graph can be edited without its weights
         return True
-    if files.is_same_file(destination, tensor.path):
+    if paths.is_same_file(destination, tensor.path):
         return False
     from_destination = os.path.join(os.path.dirname(destination), tensor.location)
     if not tensor.base_dir:  # as from a proto: the working folder may only hold a namesake
         return os.path.exists(from_destination)
-    return files.is_same_file(from_destination, tensor.path)
+    return paths.is_same_file(from_destination, tensor.path)
 
 
 def save_embedded(
@@ -196,6 +209,27 @@ def save_embedded(
             skeleton.write_embedded(destination, parts)
     else:
         skeleton.write_embedded(destination, parts)
+
+
+def save_by_stock(contents: Contents, save: Callable[[Any], object], destination: Any) -> None:
+    """Stock does all the work, in its turn. A text file still replaces the old one by our rules."""
+    if not isinstance(destination, str | os.PathLike):
+        save(destination)
+        return
+    path, form = os.fsdecode(destination), _text_format_of(destination)
+    with open_destination(path) as place:
+        if form is None or contents.has_external_attribute:
+            save(destination)
+            return
+        name = data_file_name(path)
+        with place.scratch_folder() as folder:
+            save(text_path := os.path.join(folder, name.removesuffix(".data")))
+            text, data_path = Path(text_path).read_bytes(), Path(folder, name)
+            data = {name: [data_path.read_bytes()]} if data_path.exists() else {}
+        with _overwriting(contents, [*map(place.data_path, data), path], {}):
+            place.write(
+                [text], data, lambda prefix: [references.relocated(text, data, prefix, form[1])]
+            )
 
 
 def _data_around(stand_ins: Sequence[_Stub], path: str) -> list[stream.Part]:
@@ -220,15 +254,20 @@ def save_with_data_file(
     contents: Contents, save: Callable[[str], object], destination: str
 ) -> None:
     """`save` is stock's way to write the model to a path, with NAME.data beside it."""
-    location, stubs = skeleton.data_file_name(destination), skeleton.Stubs()
-    data_path = skeleton.data_file_path(destination)
-    with tempfile.TemporaryDirectory(prefix="lowerkit-") as folder:
-        outline = os.path.join(folder, location.removesuffix(".data") or "model")
-        with _stubbed(contents.saved, stubs, _is_small_proto) as stand_ins:
-            save(outline)
-        with open(outline, "rb") as file:
-            parts = stubs.embed(file.read())
-        data = _data_around(stand_ins, f"{outline}.data")
-    offsets = {stub.value: stub.offset for stub in stand_ins if stub.offset is not None}
-    with _overwriting(contents, [data_path, destination], offsets):
-        files.write_files({data_path: data, destination: parts})
+    name, stubs = data_file_name(destination), skeleton.Stubs()
+    with open_destination(destination) as place:
+        place.check_place_for_data([name])
+        with place.scratch_folder() as folder:
+            outline_path = os.path.join(folder, name.removesuffix(".data") or "model")
+            with _stubbed(contents.saved, stubs, _is_small_proto) as stand_ins:
+                save(outline_path)
+            with open(outline_path, "rb") as file:
+                outline = file.read()
+            data = {name: _data_around(stand_ins, f"{outline_path}.data")}
+        offsets = {stub.value: stub.offset for stub in stand_ins if stub.offset is not None}
+        with _overwriting(contents, [place.data_path(name), destination], offsets):
+            place.write(
+                stubs.embed(outline),
+                data,
+                lambda prefix: stubs.embed(references.relocated(outline, data, prefix)),
+            )

@@ -1,16 +1,15 @@
 """Lets a host write a model with stubs for weights, and then writes it with the real ones."""
 
 import os
-import re
 import struct
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from lowerkit import _C
-from lowerkit._weights import files, stream
+from lowerkit._weights import stream
 from lowerkit._weights.progress import progress_bar
 from lowerkit.errors import ModelTooLargeError
+from lowerkit.onnx._file.destination import data_file_name, open_destination
 
 # Protobuf cannot parse a longer message.
 LARGEST_MODEL = 2**31 - 1
@@ -29,22 +28,6 @@ class Placed(NamedTuple):
 
     offset: int
     payload: stream.Payload
-
-
-def data_file_name(model_path: str) -> str:
-    """NAME.onnx.data, less any '..', since onnx refuses to load a location that holds one."""
-    return re.sub(r"\.(?=\.)", "_", f"{os.path.basename(model_path)}.data")
-
-
-def data_file_path(model_path: str) -> str:
-    """Refuses a link into another folder, where it may lead to another model's weights."""
-    folder = os.path.dirname(model_path)
-    path = os.path.join(folder, data_file_name(model_path))
-    if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder)):
-        raise ValueError(
-            f"the data file {path!r} is a link out of its folder, which onnx would not load"
-        )
-    return path
 
 
 def place_aligned(payloads: Iterable[stream.Payload]) -> list[Placed]:
@@ -78,7 +61,8 @@ def write_embedded(destination: str | stream.Writable, model: Sequence[stream.Pa
     advice = "give a file path, so that the weights can go to a data file beside it"
     size = size_in_one_file(model, advice)
     if isinstance(destination, str):
-        files.write_files({destination: model})
+        with open_destination(destination) as place:
+            place.write(model)
         return
     with progress_bar("model", size) as progress:
         stream.write(destination, model, progress)
@@ -127,6 +111,10 @@ class Stubs:
         used = list(dict.fromkeys(index for _, index in holes))
         data = place_aligned(self.payloads[index] for index in used)
         offsets = {index: placed.offset for index, placed in zip(used, data, strict=True)}
-        location = data_file_name(destination)
-        outside, _ = self._splice(skeleton, os.fsencode(location), offsets)
-        files.write_files({data_file_path(destination): padded(data), destination: [outside]})
+        name = data_file_name(destination)
+
+        def outside(prefix: str) -> list[stream.Part]:
+            return [self._splice(skeleton, os.fsencode(prefix + name), offsets)[0]]
+
+        with open_destination(destination) as place:
+            place.write(outside(""), {name: padded(data)}, outside)

@@ -96,14 +96,16 @@ def edit_file(
     source: str, target: str, edits: Sequence[tuple[str, Sequence[Any]]], external_data: bool | None
 ) -> list[str]:
     """Each edit is the name of the helper's method, and its arguments."""
-    model, origin = loading.load(source)
-    calls.refuse_recursion(model)
-    nodes, size = _node_count(model), sum(file.size for file in origin.files())
-    lines = []
-    for method, arguments in edits:
-        with collector_paused():
-            lines.append(_EDITS[method](model, *arguments))
-    new_size = saving.save(model, origin, target, external_data)
+    # Two edits of one file in place both count, if the second loads it after the first has saved.
+    with saving.turn_at(target):
+        model, origin = loading.load(source)
+        calls.refuse_recursion(model)
+        nodes, size = _node_count(model), sum(file.size for file in origin.files())
+        lines = []
+        for method, arguments in edits:
+            with collector_paused():
+                lines.append(_EDITS[method](model, *arguments))
+        new_size = saving.save(model, origin, target, external_data)
     return [
         *lines,
         f"nodes: {nodes:,} -> {_node_count(model):,}",

@@ -1,9 +1,7 @@
 """Reads a model's structure, and notes where its weights are."""
 
-import contextlib
 import hashlib
 import os
-import re
 import struct
 
 from google.protobuf.message import DecodeError
@@ -11,21 +9,11 @@ from onnx import ModelProto, TensorProto
 
 from lowerkit import _C
 from lowerkit._weights import stream
-from lowerkit.onnx._editor.storage import text, weights
-from lowerkit.onnx._editor.storage.sources import SourceFile, find_data_file
+from lowerkit.onnx._editor.storage import weights
+from lowerkit.onnx._editor.storage.sources import SourceFile
 from lowerkit.onnx._editor.storage.weights import Origin, Weight
-from lowerkit.onnx._file import elements, protos
-
-_PYTORCH = "it is a PyTorch checkpoint or another {}; export the model to ONNX first"
-_LFS_START = b"version https://git-lfs"
-_LFS = "is a Git LFS pointer; fetch the file with `git lfs pull`"
-_OTHER_FILES = {
-    rb"\Z": "it is empty",
-    _LFS_START: f"it {_LFS}",
-    rb"PK\x03\x04": _PYTORCH.format("zip archive"),
-    rb"\x80[\x02-\x05]": _PYTORCH.format("pickle"),
-    rb'(?s).{4}\0{4}\{"': "it is a safetensors file, which holds weights but no graph",
-}
+from lowerkit.onnx._file import elements, formats, protos
+from lowerkit.onnx._file.destination import find_data_file
 
 
 def digest_of(serialized: bytes) -> bytes:
@@ -44,17 +32,33 @@ def _parse_binary(descriptor: int, size: int, marker: bytes) -> ModelProto:
         raise ValueError("it is damaged, not ONNX, or nested more than 100 messages deep") from None
 
 
+def head_of(file: SourceFile) -> bytes:
+    return stream.join([file.part(0, min(file.size, formats.HEAD_BYTES))])
+
+
+def _why_not_binary(path: str, head: bytes) -> str | None:
+    if formats.may_be_text(head):
+        return "it is text; give it the extension of its format: .json, .textproto or .onnxtxt"
+    if not head.startswith(formats.BINARY_START) and (named := formats.other_format_named(path)):
+        return f"it is not ONNX; by its name it is {named}"
+    return None
+
+
 def _parse(origin: Origin, marker: bytes) -> ModelProto:
-    size = origin.file.size
-    with origin.file.opened() as descriptor:
-        head = stream.join([stream.FileRange(descriptor, 0, min(size, 64))])
-        for pattern, verdict in _OTHER_FILES.items():
-            if re.match(pattern, head):
-                raise ValueError(verdict)
-        if origin.format == text.BINARY:
-            model = _parse_binary(descriptor, size, marker)
-        else:
-            model = text.parse(stream.join([stream.FileRange(descriptor, 0, size)]), origin.format)
+    file, head = origin.file, head_of(origin.file)
+    if not head:
+        raise ValueError("it is empty")
+    if other := formats.other_format_in(head):
+        raise ValueError(f"it is {other}")
+    if head.startswith(formats.BINARY_START):
+        origin.format = formats.BINARY
+    if origin.format != formats.BINARY:
+        model = formats.parse(stream.join([file.part(0, file.size)]), origin.format)
+    elif cause := _why_not_binary(file.path, head):
+        raise ValueError(cause)
+    else:
+        with file.opened() as descriptor:
+            model = _parse_binary(descriptor, file.size, marker)
     if not model.HasField("graph"):
         raise ValueError("it is truncated or not ONNX: it has no graph")
     if model.ir_version >= 3 and not model.opset_import:
@@ -75,7 +79,7 @@ def _external_weight(origin: Origin, tensor: TensorProto) -> Weight:
     if weights.is_ticket(location):
         raise ValueError("it was saved without its weights; save with DynamoOnnxHelper.save")
     if location not in origin.data_files:
-        origin.data_files[location] = find_data_file(origin.file.path, location)
+        origin.data_files[location] = SourceFile(find_data_file(origin.file.path, location))
     file = origin.data_files[location]
     offset, length = _count(tensor, entries, "offset"), _count(tensor, entries, "length")
     size = elements.raw_size(tensor.data_type, dims)
@@ -84,8 +88,8 @@ def _external_weight(origin: Origin, tensor: TensorProto) -> Weight:
     elif length not in (0, size):
         raise ValueError(f"{tensor.name!r} has {length:,} bytes, but its shape needs {size:,}")
     if offset + size > file.size:
-        if stream.join([file.part(0, min(file.size, len(_LFS_START)))]) == _LFS_START:
-            raise ValueError(f"the data file {location!r} {_LFS}")
+        if other := formats.other_format_in(head_of(file)):
+            raise ValueError(f"the data file {location!r} is too short, and seems to be {other}")
         raise ValueError(
             f"the data file {location!r} is too short: it has {file.size:,} bytes, "
             f"and {tensor.name!r} ends at {offset + size:,}"
@@ -109,19 +113,8 @@ def _issue_tickets(origin: Origin, model: ModelProto, marker: bytes) -> None:
             tensor.external_data.add(key="location", value=origin.issue(weight))
 
 
-def needs(path: str, data_path: str) -> bool:
-    """Whether this is a binary model that loads, and that has weights in that file."""
-    with contextlib.suppress(OSError, ValueError):
-        file, real = SourceFile(path), os.path.realpath(data_path)
-        with file.opened() as descriptor:
-            skeleton = _C.onnx_scan(descriptor, file.size, bytes(16), weights.SMALLEST_WEIGHT)
-        if os.fsencode(os.path.basename(data_path)) in skeleton:
-            return any(os.path.realpath(f.path) == real for f in load(path)[1].data_files.values())
-    return False
-
-
 def load(path: str) -> tuple[ModelProto, Origin]:
-    origin, marker = Origin(SourceFile(path), text.format_of(path)), os.urandom(16)
+    origin, marker = Origin(SourceFile(path), formats.format_of(path)), os.urandom(16)
     try:
         model = _parse(origin, marker)
         _issue_tickets(origin, model, marker)

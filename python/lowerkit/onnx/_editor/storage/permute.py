@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import tempfile
 from collections.abc import Iterator, Sequence
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lowerkit._weights import stream
+from lowerkit._weights import stream, workspace
 from lowerkit.onnx._file import elements
 
 # The most of a tensor that is in memory at once. About three such pieces are alive at a time.
@@ -97,7 +96,8 @@ def _arrays(tensor: FileTensor, perm: Sequence[int]) -> Iterator[NDArray[Any]]:
     if math.prod(tensor.dims) <= room:
         yield tensor.read(tuple(map(range, tensor.dims))).transpose(perm)
         return
-    with tempfile.TemporaryFile() as scratch:
+    size = math.prod(tensor.dims) * elements.carrier(tensor.data_type).itemsize
+    with workspace.scratch_file(size) as scratch:
         yield from _through_scratch(tensor, perm, room, scratch)
 
 

@@ -1,41 +1,42 @@
 """Writes a model, and streams each weight from where it lies to where it belongs."""
 
+import codecs
+import collections
 import contextlib
-import filecmp
 import functools
-import glob
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from google.protobuf.message import EncodeError
 from onnx import ModelProto, TensorProto
 
-from lowerkit._weights import files, stream
+from lowerkit._weights import paths, stream
+from lowerkit._weights.files import Parts
 from lowerkit.errors import ModelTooLargeError
-from lowerkit.onnx._editor.storage import loading, text, weights
+from lowerkit.onnx._editor.storage import data_files, loading, text, weights
+from lowerkit.onnx._editor.storage.data_files import Bulk
 from lowerkit.onnx._editor.storage.weights import Origin, Stored
-from lowerkit.onnx._file import elements, protos, skeleton
+from lowerkit.onnx._file import elements, formats, protos, references, skeleton
+from lowerkit.onnx._file.destination import (
+    Destination,
+    is_left_over,
+    lasting_name,
+    open_destination,
+)
 
-# What each file is to hold. None stands for a data file that is already as it should be.
-Contents = dict[str, Sequence[stream.Part] | None]
+# What each data file is to hold, by its name. None stands for one that is already as it should be.
+Data = dict[str, Parts | None]
 
 # Shape inference reads a list of any length for these, and cannot do so from a data file. The list
 # may come through calls, or through nodes that a runtime removes, so it is known by its type.
 _READ_LONG_LISTS = ("Split", "SplitToSequence", "OneHot")
 
 
-class _Bulk(NamedTuple):
-    """A tensor whose data does not go through protobuf."""
-
-    tensor: TensorProto  # in the copy that is being written
-    stored: Stored | None
-    raw: stream.Payload
-    is_movable: bool
-
-    @property
-    def location(self) -> str | None:
-        return self.stored.weight.location if self.stored else None
+class _Plan(NamedTuple):
+    model: Parts
+    data: Data
+    draft: Callable[[], "_Draft"]
 
 
 def _in_memory(tensor: TensorProto) -> stream.Payload | None:
@@ -64,7 +65,7 @@ class _Draft:
     def __init__(self, model: ModelProto) -> None:
         self.model = ModelProto()
         self.model.CopyFrom(model)
-        self.bulk: list[_Bulk] = []
+        self.bulk: list[Bulk] = []
         self._stubs = skeleton.Stubs()
         reads_lists = functools.cache(
             lambda: any(protos.is_standard(n, *_READ_LONG_LISTS) for n in protos.all_nodes(model))
@@ -77,9 +78,9 @@ class _Draft:
                 weights.mark_embedded(tensor, None)
             if raw := stored.as_raw(tensor.name) if stored else _in_memory(original):
                 stays = id(original) in unread or (_may_be_sizes(tensor) and reads_lists())
-                self.bulk.append(_Bulk(tensor, stored, raw, is_movable and not stays))
+                self.bulk.append(Bulk(tensor, stored, raw, is_movable and not stays))
 
-    def embed(self, bulk: _Bulk) -> None:
+    def embed(self, bulk: Bulk) -> None:
         tensor, stored, payload, _ = bulk
         field = weights.RAW_DATA
         if stored:
@@ -91,203 +92,198 @@ class _Draft:
             return
         tensor.raw_data = self._stubs.add(payload, field=field)
 
-    def move_out(self, chosen: Sequence[_Bulk], location: str) -> list[stream.Part]:
-        """The content of the data file. Tensors that shared their data still do."""
-        payloads = {bulk.stored or id(bulk): bulk.raw for bulk in chosen}
-        places = dict(zip(payloads, skeleton.place_aligned(payloads.values()), strict=True))
-        for bulk in chosen:
-            for field in ("raw_data", "external_data", *elements.TYPED_FIELDS):
-                bulk.tensor.ClearField(field)
-            offset, payload = places[bulk.stored or id(bulk)]
-            for key, value in ("location", location), ("offset", offset), ("length", payload.size):
-                bulk.tensor.external_data.add(key=key, value=str(value))
-            bulk.tensor.data_location = TensorProto.EXTERNAL
-        return skeleton.padded(places.values())
-
-    def parts(self, file_format: str) -> list[stream.Part]:
-        parts = self._stubs.embed(self.model.SerializeToString())
+    def parts(self, file_format: str, moved: Collection[str] = (), prefix: str = "") -> Parts:
+        """The model, with a prefix before the names of the data files that are `moved`."""
+        outline = self.model.SerializeToString()
+        parts = self._stubs.embed(
+            references.relocated(outline, moved, prefix) if moved else outline
+        )
         skeleton.size_in_one_file(parts, "save it with external data")
-        if file_format == text.BINARY:
+        if file_format == formats.BINARY:
             return parts
         return [text.render(ModelProto.FromString(stream.join(parts)), file_format)]
 
 
-def _folder(path: str) -> str:
-    return os.path.realpath(os.path.dirname(path))
+def _name_file(chosen: Sequence[Bulk], location: str) -> None:
+    for bulk in chosen:
+        weights.location_entry(bulk.tensor).value = location
 
 
-def _is_in_place(origin: Origin, path: str) -> bool:
-    return os.path.realpath(path) == os.path.realpath(origin.file.path)
+class _Planner:
+    """Chooses what each file is to hold."""
 
-
-def _has_another_user(data_path: str, path: str) -> bool:
-    """Whether another model in the folder has weights in this file, as a copy or a backup has."""
-    names = glob.glob("*.onnx", root_dir=_folder(path)) if os.path.isfile(data_path) else []
-    others = (os.path.join(os.path.dirname(path), name) for name in names)
-    return any(
-        os.path.realpath(other) != os.path.realpath(path) and loading.needs(other, data_path)
-        for other in others
-    )
-
-
-def _free_data_name(path: str) -> str:
-    name, number = skeleton.data_file_name(path), 0
-    while _has_another_user(os.path.join(os.path.dirname(path), name), path):
-        number += 1
-        name = skeleton.data_file_name(f"{path}.{number}")
-    return name
-
-
-def _carry_data_files(origin: Origin, path: str) -> Contents | None:
-    """What to write so that the data files keep their names, or None if they cannot.
-
-    They cannot beside the source: two models would share a file that either may later replace.
-    """
-    if any(file.is_replaced for file in origin.data_files.values()):
-        return None
-    if origin.data_files and _folder(path) == _folder(origin.file.path):
-        kept: Contents = dict.fromkeys(file.path for file in origin.data_files.values())
-        return kept if _is_in_place(origin, path) else None
-    contents: Contents = {}
-    for location, file in origin.data_files.items():
-        target = os.path.join(os.path.dirname(path), os.path.normpath(location))
-        plain = os.path.normpath(os.path.join(_folder(path), location))
-        is_through_link = _folder(target) != os.path.dirname(plain)
-        if is_through_link or plain == os.path.realpath(path):
-            return None
-        is_own = location == skeleton.data_file_name(path) and not _has_another_user(target, path)
-        if is_own or not os.path.lexists(target):
-            contents[target] = [file.part(0, file.size)]
-        elif os.path.islink(target) or not filecmp.cmp(file.path, target, shallow=False):
-            return None
-        else:
-            contents[target] = None
-    return contents
-
-
-def _keep_data_files(draft: _Draft, origin: Origin, path: str) -> Contents | None:
-    """An edit that leaves the external weights alone leaves their files alone too."""
-    outside = [bulk for bulk in draft.bulk if bulk.location]
-    wanted = {Stored(weight, ()) for weight in origin.weights if weight.location}
-    if {bulk.stored for bulk in outside} != wanted:
-        return None
-    if len(origin.data_files) == 1 and not _is_in_place(origin, path):
-        return None  # a single file is named after its model
-    if (contents := _carry_data_files(origin, path)) is not None:
-        for bulk in outside:
-            weights.location_entry(bulk.tensor).value = bulk.location
-    return contents
-
-
-def _lay_out(model: ModelProto, origin: Origin | None, path: str, outside: bool | None) -> Contents:
-    draft = _Draft(model)
-    # In a model with data files, a weight that was added or read into memory joins them.
-    joins = bool(origin and origin.data_files)
-    leaves = [
-        outside is not False
-        and bool(bulk.location or (bulk.is_movable and (outside or (joins and not bulk.stored))))
-        for bulk in draft.bulk
-    ]
-    contents = None
-    if origin and outside is None and leaves == [bool(bulk.location) for bulk in draft.bulk]:
-        contents = _keep_data_files(draft, origin, path)
-    if contents is None:
-        contents = {}
-        if chosen := [bulk for bulk, leaving in zip(draft.bulk, leaves, strict=True) if leaving]:
-            name = _free_data_name(path)
-            contents[os.path.join(os.path.dirname(path), name)] = draft.move_out(chosen, name)
-    for bulk, leaving in zip(draft.bulk, leaves, strict=True):
-        if not leaving:
-            draft.embed(bulk)
-    return contents | {path: draft.parts(text.format_of(path))}
-
-
-def _copy_unedited(model: ModelProto, origin: Origin, path: str) -> Contents | None:
-    """Protobuf has many spellings of one message, and only a copy keeps the source's."""
-    if text.format_of(path) != origin.format or origin.file.size > skeleton.LARGEST_MODEL:
-        return None
-    try:
-        if loading.digest_of(model.SerializeToString()) != origin.digest:
-            return None
-    except (EncodeError, ValueError):  # it has grown past 2 GiB
-        return None
-    contents = _carry_data_files(origin, path)
-    return None if contents is None else contents | {path: [origin.file.part(0, origin.file.size)]}
-
-
-def _plan(model: ModelProto, origin: Origin | None, path: str, outside: bool | None) -> Contents:
-    keeps_layout = outside is None or not (outside or (origin and origin.data_files))
-    if origin and keeps_layout and (contents := _copy_unedited(model, origin, path)):
-        return contents
-    if outside is None:
-        with contextlib.suppress(ModelTooLargeError):
-            return _lay_out(model, origin, path, None)
-    return _lay_out(model, origin, path, outside is not False)
-
-
-def _check_place_for_data(path: str) -> None:
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError(f"{path!r} is not a regular file, so it can have no data file")
-    if _folder(os.path.realpath(path)) != _folder(path):
-        raise ValueError(
-            f"{path!r} is a link out of its folder, which would part the model from its data "
-            "file; give the path that it leads to"
+    def __init__(self, model: ModelProto, origin: Origin | None, place: Destination) -> None:
+        self._model, self._origin, self._place = model, origin, place
+        self._format = formats.format_of(place.path)
+        self._files = origin.data_files if origin else {}
+        self.is_in_place = bool(origin and paths.is_same_name(origin.file.path, place.path))
+        self._keeps_name = self.is_in_place or bool(
+            origin and os.path.basename(origin.file.path) == os.path.basename(place.path)
         )
 
+    def _carried(self, locations: Collection[str]) -> Data | None:
+        """These data files as they are and under their names, or None if that cannot be.
 
-def _check_targets(contents: Collection[str], origin: Origin | None, path: str) -> None:
-    """No write may leave the source, or a file that a link leads to, in a broken state."""
-    data_targets = [target for target in contents if target != path]
-    for target in data_targets:
-        if os.path.islink(target):
-            raise ValueError(f"the data file {target!r} is a link, which onnx would not load")
-    if origin is None:
-        return
-    needed = {os.path.realpath(file.path) for file in origin.data_files.values()}
-    if not _is_in_place(origin, path):
-        needed.add(os.path.realpath(origin.file.path))
-        suspects = list(contents)
-    elif data_targets and _folder(path) != _folder(origin.file.path):
-        raise ValueError(f"{path!r} leads to the source, whose data must stay in its own folder")
-    else:
-        suspects = []
-    for target in suspects:
-        if os.path.realpath(target) in needed:
-            raise ValueError(f"cannot write {target!r}: the model {origin.file.path!r} needs it")
+        It cannot beside the source: two models would share a file that either may later replace.
+        """
+        data: Data = {}
+        for location in locations:
+            file, name = self._files[location], os.path.normpath(lasting_name(location))
+            goes = is_left_over(location) or paths.is_same_file(file.path, self._place.path)
+            if self.is_in_place and not file.is_replaced and not goes:
+                data[name] = None
+            elif self._place.may_write(name):
+                data[name] = [file.part(0, file.size)]
+            elif not file.is_replaced and self._place.has_copy(name, file.path):
+                data[name] = None
+            else:
+                return None
+        return data
+
+    def _untouched(self, groups: dict[str, list[Bulk]]) -> set[str]:
+        """The data files that are to hold just the weights that they hold now."""
+        held = collections.defaultdict(set)
+        for weight in self._origin.weights if self._origin else ():
+            held[weight.location].add(Stored(weight, ()))
+        return {name for name, own in groups.items() if {b.stored for b in own} == held[name]}
+
+    def _under_old_names(self, groups: dict[str, list[Bulk]], untouched: set[str]) -> Data | None:
+        """Each weight stays in its file, and only the files that change are laid out again."""
+        names = {location: lasting_name(location) for location in self._files}
+        changed = [location for location in groups if location not in untouched]
+        if len(names) == 1:
+            # A single file is named after its model.
+            can_stay = self._keeps_name
+        else:
+            # So are the shards of a large one. A file for each tensor is not worth keeping.
+            distinct = {paths.identity(file.path) for file in self._files.values()}
+            are_shards = all(map(self._place.is_named_after, names.values()))
+            can_stay = not changed or (are_shards and len(distinct) == len(names))
+        if not can_stay or not all(self._place.may_write(names[each]) for each in changed):
+            return None
+        if (data := self._carried([each for each in groups if each in untouched])) is None:
+            return None
+        for location, own in groups.items():
+            name = names[location]
+            if location in untouched:
+                _name_file(own, name)
+            else:
+                data[os.path.normpath(name)] = data_files.lay_out(own, name)
+        return data
+
+    def _data_for(self, chosen: list[Bulk], *, as_one_file: bool) -> Data:
+        if self._files:
+            groups, first = collections.defaultdict(list), next(iter(self._files))
+            for bulk in chosen:
+                groups[bulk.location if bulk.location in self._files else first].append(bulk)
+            # Entries that describe a file hold best in a copy of it.
+            has_notes = any(map(data_files.notes_of, chosen))
+            untouched = self._untouched(groups) if has_notes or not as_one_file else set()
+            if len(self._files) == 1 or not as_one_file:
+                if (data := self._under_old_names(groups, untouched)) is not None:
+                    return data
+                if has_notes and untouched and len(self._files) == 1:
+                    _name_file(chosen, name := self._place.free_data_name())
+                    return {name: [self._files[first].part(0, self._files[first].size)]}
+        name = self._place.free_data_name()
+        return {name: data_files.lay_out(chosen, name)}
+
+    def _lay_out(self, outside: bool | None) -> _Plan:
+        draft, chosen = _Draft(self._model), []
+        for bulk in draft.bulk:
+            # In a model with data files, a weight that was added or read into memory joins them.
+            joins = outside or (self._files and not bulk.stored)
+            if outside is not False and (bulk.location or (bulk.is_movable and joins)):
+                chosen.append(bulk)
+            else:
+                draft.embed(bulk)
+        data = self._data_for(chosen, as_one_file=bool(outside)) if chosen else {}
+        return _Plan(draft.parts(self._format), data, lambda: draft)
+
+    def _unedited_draft(self) -> _Draft:
+        draft = _Draft(self._model)
+        for bulk in draft.bulk:
+            if bulk.location:
+                _name_file([bulk], bulk.location)
+            else:
+                draft.embed(bulk)
+        return draft
+
+    def _copy_unedited(self, origin: Origin) -> _Plan | None:
+        """Protobuf has many spellings of one message, and only a copy keeps the source's."""
+        file = origin.file
+        if self._format != origin.format or file.size > skeleton.LARGEST_MODEL:
+            return None
+        try:
+            if loading.digest_of(self._model.SerializeToString()) != origin.digest:
+                return None
+        except (EncodeError, ValueError):  # it has grown past 2 GiB
+            return None
+        if any(map(is_left_over, self._files)) or (data := self._carried(self._files)) is None:
+            return None
+        # onnx cannot read text behind a byte-order mark.
+        head = b"" if self._format == formats.BINARY else loading.head_of(file)
+        start = len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        return _Plan([file.part(start, file.size - start)], data, self._unedited_draft)
+
+    def plan(self, outside: bool | None) -> _Plan:
+        keeps_layout = outside is None or not (outside or self._files)
+        if self._origin and keeps_layout and (plan := self._copy_unedited(self._origin)):
+            return plan
+        if outside is None:
+            with contextlib.suppress(ModelTooLargeError):
+                return self._lay_out(None)
+        return self._lay_out(outside is not False)
 
 
-def _remove_if_empty(folder: str) -> None:
-    with contextlib.suppress(OSError):
-        os.rmdir(folder)
+@contextlib.contextmanager
+def turn_at(path: str) -> Iterator[Destination]:
+    """Keeps other writers away from the path, from before a model is loaded if need be."""
+    if named := formats.other_format_named(path):
+        raise ValueError(
+            f"cannot write {path!r}: its name says that it is {named}, but the model is written "
+            "as plain ONNX; end the name in .onnx"
+        )
+    with open_destination(path) as place:
+        yield place
 
 
-def _make_folders(folder: str, top: str, stack: contextlib.ExitStack) -> None:
-    """Those below `top`. They go again if the write fails."""
-    if folder != top and not os.path.isdir(folder):
-        _make_folders(os.path.dirname(folder), top, stack)
-        os.mkdir(folder)
-        stack.callback(_remove_if_empty, folder)
+def _keep_sources_readable(
+    origin: Origin, place: Destination, names: Collection[str], stack: contextlib.ExitStack
+) -> None:
+    """The model still reads its weights from the files that it is about to replace."""
+    if names and not paths.is_same_folder(place.path, origin.file.path):
+        raise ValueError(
+            f"{place.path!r} leads to the source, whose data must stay in its own folder"
+        )
+    targets = {paths.identity(place.data_path(name)) for name in names}
+    for file in origin.files():
+        is_model = file is origin.file
+        goes = is_model or is_left_over(file.path) or paths.identity(file.path) in targets
+        if goes and not file.is_replaced:
+            is_overwritten = place.is_overwritten if is_model else not place.can_rename
+            stack.enter_context(file.being_replaced(is_overwritten=is_overwritten))
 
 
 def save(model: ModelProto, origin: Origin | None, path: str, external_data: bool | None) -> int:
     """Returns the bytes that the model and its data files take."""
-    sources = origin.files() if origin else []
-    for source in sources:
-        source.check()
-    plan = _plan(model, origin, path, None if external_data is None else bool(external_data))
-    contents = {target: parts for target, parts in plan.items() if parts is not None}
-    _check_targets(contents, origin, path)
-    # The source may be rewritten through a link, as long as its data files stay as they are.
-    if len(contents if origin and _is_in_place(origin, path) else plan) > 1:
-        _check_place_for_data(path)
-    # Nothing may fail once the new files are in place.
-    size = sum(stream.size_of(contents[t]) if t in contents else os.path.getsize(t) for t in plan)
-    targets = {os.path.realpath(target) for target in contents}
-    with contextlib.ExitStack() as stack:
-        for source in sources:
-            if not source.is_replaced and os.path.realpath(source.path) in targets:
-                stack.enter_context(source.being_replaced())
-        for target in contents.keys() - {path}:
-            _make_folders(os.path.dirname(target), os.path.dirname(path), stack)
-        files.write_files(contents)
+    with turn_at(path) as place, contextlib.ExitStack() as stack:
+        for source in origin.files() if origin else ():
+            source.check()
+        planner = _Planner(model, origin, place)
+        if origin and not planner.is_in_place:
+            place.spare(origin.file.path, (file.path for file in origin.data_files.values()))
+        plan = planner.plan(None if external_data is None else bool(external_data))
+        data = {name: parts for name, parts in plan.data.items() if parts is not None}
+        # The source may be rewritten through a link, as long as its data files stay as they are.
+        if data or (plan.data and not planner.is_in_place):
+            place.check_place_for_data(data)
+        # Nothing may fail once the new files are in place.
+        size = sum(map(stream.size_of, (plan.model, *data.values())))
+        if origin and planner.is_in_place:
+            _keep_sources_readable(origin, place, data, stack)
+        home = os.path.dirname(origin.file.path if origin and planner.is_in_place else path)
+        size += sum(os.path.getsize(os.path.join(home, name)) for name in plan.data.keys() - data)
+        file_format = formats.format_of(path)
+        place.write(plan.model, data, lambda prefix: plan.draft().parts(file_format, data, prefix))
     return size

@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Iterator
 
-from lowerkit._weights import stream
+from lowerkit._weights import paths, stream, workspace
 
 # Some systems stamp files from a clock that ticks only this often.
 _CLOCK_TICK_SECONDS = 0.01
@@ -36,7 +36,7 @@ class SourceFile:
         # A change within the tick of the last one would not show in the signature.
         if 0 <= (age := time.time() - facts.st_ctime) < _CLOCK_TICK_SECONDS:
             time.sleep(_CLOCK_TICK_SECONDS - age)
-        self.path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        self.path = paths.anchored(path)
         self.size = facts.st_size
         self._signature = _signature(facts)
         self._replaced: int | None = None
@@ -67,19 +67,26 @@ class SourceFile:
             os.close(descriptor)
             self.check()
 
+    def _copy(self) -> int:
+        with workspace.scratch_file(self.size) as file:
+            stream.write(file.fileno(), [self.part(0, self.size)])
+            return os.dup(file.fileno())
+
     @contextlib.contextmanager
-    def being_replaced(self) -> Iterator[None]:
-        """Keeps the old content readable after the block has renamed a new file over it."""
+    def being_replaced(self, *, is_overwritten: bool) -> Iterator[None]:
+        """Keeps the old content readable after the block has put new content in its place."""
         if os.name != "posix":  # elsewhere an open file cannot be replaced
             yield
             return
-        descriptor = os.open(self.path, _READ)
+        descriptor = self._copy() if is_overwritten else os.open(self.path, _READ)
         try:
+            signature = _signature(os.fstat(descriptor))
+            self.check()
             yield
         except BaseException:
             os.close(descriptor)
             raise
-        self._replaced = descriptor
+        self._replaced, self._signature = descriptor, signature
         weakref.finalize(self, os.close, descriptor)
 
     def part(self, offset: int, size: int) -> stream.Payload:
@@ -88,22 +95,3 @@ class SourceFile:
                 yield stream.FileRange(descriptor, offset, size)
 
         return stream.Payload(self.path, size, fetch)
-
-
-def find_data_file(model_path: str, location: str) -> SourceFile:
-    """Links are followed, as a download cache needs, but never out of the model's folder."""
-    folder = os.path.dirname(model_path)
-    if not isinstance(location, str) or not location or "\0" in location:
-        raise ValueError(f"the data location {location!r} is not a file name")
-    path = os.path.join(folder, location)
-    homes = os.path.realpath(folder), os.path.dirname(os.path.realpath(model_path))
-    if (
-        os.path.isabs(location)
-        or os.pardir in os.path.normpath(location).split(os.sep)
-        or not os.path.realpath(path).startswith(tuple(os.path.join(home, "") for home in homes))
-    ):
-        raise ValueError(f"the data location {location!r} is outside the model's folder")
-    try:
-        return SourceFile(path)
-    except FileNotFoundError:
-        raise FileNotFoundError(errno.ENOENT, "the model's data file is missing", path) from None

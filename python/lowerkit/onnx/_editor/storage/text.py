@@ -1,44 +1,11 @@
-"""ONNX's text formats, which go through onnx and hold their weights in memory."""
+"""Writes ONNX's text formats, which go through onnx and hold their weights in memory."""
 
 import contextlib
-import os
-import re
-import warnings
 
 from onnx import ModelProto, TensorProto, serialization
 
 from lowerkit.onnx._editor.storage import weights
-from lowerkit.onnx._file import protos
-
-BINARY = "protobuf"
-# onnx's parser of its own text format recurses in C++, with no limit of its own.
-DEEPEST_BRACKETS = 200
-
-
-def format_of(path: str) -> str:
-    extension = os.path.splitext(path)[1]
-    return str(serialization.registry.get_format_from_file_extension(extension) or BINARY)
-
-
-def _check_brackets(text: bytes) -> None:
-    depth = 0
-    for token in re.finditer(rb'"(?:[^"\\]|\\.)*+"?|#.*|([{(\[])|([})\]])', text):
-        depth = max(depth + bool(token[1]) - bool(token[2]), 0)
-        if depth > DEEPEST_BRACKETS:
-            raise ValueError(f"brackets are nested more than {DEEPEST_BRACKETS} deep")
-
-
-def parse(text: bytes, file_format: str) -> ModelProto:
-    _check_brackets(text)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # that the format is experimental
-            return serialization.registry.get(file_format).deserialize_proto(text, ModelProto())
-    except Exception as error:  # each parser has types of its own
-        detail = error.args[0] if len(error.args) == 1 else error
-        words = detail.decode(errors="replace") if isinstance(detail, bytes) else str(detail)
-        raise ValueError(
-            f"it is not valid {file_format}: {' '.join(words[:300].split())}"
-        ) from None
+from lowerkit.onnx._file import formats, protos
 
 
 def _numbers(model: ModelProto) -> list[object]:
@@ -57,7 +24,7 @@ def render(model: ModelProto, file_format: str) -> bytes:
     # This one keeps six digits of a float, and leaves out the tensors of some types.
     if file_format == "onnxtxt":
         with contextlib.suppress(ValueError):
-            if _numbers(parse(text, file_format)) == _numbers(model):
+            if _numbers(formats.parse(text, file_format)) == _numbers(model):
                 return text
         raise ValueError(
             "onnx's own text format would lose some of this model's numbers; "

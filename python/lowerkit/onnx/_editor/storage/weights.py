@@ -9,7 +9,6 @@ import contextlib
 import itertools
 import math
 import os
-import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto, TensorProto
 
-from lowerkit._weights import stream
+from lowerkit._weights import stream, workspace
 from lowerkit.onnx._editor.storage import permute
 from lowerkit.onnx._editor.storage.sources import SourceFile
 from lowerkit.onnx._file import elements, protos
@@ -143,7 +142,8 @@ class Stored(NamedTuple):
                 if not self.perm:
                     yield from decoded
                     return
-                descriptor, offset = stack.enter_context(tempfile.TemporaryFile()).fileno(), 0
+                size = elements.raw_size(weight.data_type, weight.dims) or 0
+                descriptor, offset = stack.enter_context(workspace.scratch_file(size)).fileno(), 0
                 stream.write(descriptor, decoded)
             tensor = permute.FileTensor(descriptor, offset, weight.data_type, weight.dims)
             yield from permute.permuted(tensor, self.perm)

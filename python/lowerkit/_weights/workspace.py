@@ -1,0 +1,306 @@
+"""The hidden folder in which a writer prepares its files, beside their target.
+
+The folder is also the writer's claim to the target. A writer makes its own, and then looks at the
+others: it steps back if a live one has the same target, and it removes those of dead writers. A
+writer shows that it lives by a lock on a file in its folder. Where there are no locks, its
+process number and the age of its files must tell.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import re
+import shutil
+import stat
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from lowerkit._weights import paths
+
+PREFIX = ".lowerkit-"
+FOLDER_NAME = re.compile(
+    re.escape(PREFIX) + r"(?P<key>[0-9a-f]{8})-(?P<machine>[0-9a-f]{8})-(?P<process>\d{1,9})-\w{8}"
+)
+# The subfolder for files that the target may come to depend on.
+LENT = "data"
+# Says whether a file beside the target depends on the workspace at this path.
+IsNeeded = Callable[[str], bool]
+
+_SINGLE_FILE = re.compile(re.escape(PREFIX) + r"[0-9a-f]{16}\.tmp")  # as release 0.1 leaves them
+_LOCK_FILE = "lock"
+# The lock file's size tells the writer's state. Unlike content, a size needs no room on the disk.
+_STARTING, _LOCKED, _WITHOUT_LOCK = 0, 1, 2
+# A writer that holds no lock counts as dead when it has changed no file for this many seconds.
+_START_SECONDS, _IDLE_SECONDS = 10, 600
+_LONGEST_PAUSE_SECONDS = 0.1
+# What a host writes to a scratch folder is a model without its weights.
+_SCRATCH_FOLDER_BYTES = 64 << 20
+_NO_FOLDER_HERE = (
+    *(errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG),
+    *(errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP),
+)
+
+
+def _lock(descriptor: int, *, as_owner: bool) -> None:
+    """An owner waits. Anyone else gets a BlockingIOError if there is an owner."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_LOCK if as_owner else msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            raise BlockingIOError from None
+    else:
+        import fcntl
+
+        fcntl.flock(descriptor, fcntl.LOCK_EX if as_owner else fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _digest(text: str) -> str:
+    return f"{zlib.crc32(os.fsencode(text)):08x}"
+
+
+def _machine() -> str:
+    """Equal for two processes only if they know each other's numbers."""
+    if sys.platform == "win32":
+        return _digest(os.environ.get("COMPUTERNAME", ""))
+    else:  # noqa: RET505
+        return _digest(f"{os.uname().nodename} {paths.identity('/proc/self/ns/pid')}")
+
+
+def _has_ended(name: re.Match[str]) -> bool:
+    if name["machine"] != _machine():
+        return False
+    if int(name["process"]) == os.getpid():
+        return all(space.name != name[0] for space in _open.copy())
+    if sys.platform != "win32":  # where any signal would end the process
+        try:
+            os.kill(int(name["process"]), 0)
+        except OSError as error:
+            return error.errno == errno.ESRCH
+    return False
+
+
+def _is_alive(folder: str, name: re.Match[str], now: float) -> bool:
+    state, changed = _WITHOUT_LOCK, 0.0
+    try:
+        changed = os.lstat(folder).st_mtime
+        lock = paths.stat_of(os.path.join(folder, _LOCK_FILE))
+        state = lock.st_size if lock else _STARTING
+        if state == _LOCKED:
+            with open(os.path.join(folder, _LOCK_FILE), "rb", buffering=0) as file:
+                _lock(file.fileno(), as_owner=False)
+            return False
+    except BlockingIOError:
+        return True
+    except (ImportError, OSError):
+        pass
+    with contextlib.suppress(OSError), os.scandir(folder) as entries:
+        changed = max([changed, *(entry.stat().st_mtime for entry in entries)])
+    patience = _START_SECONDS if state == _STARTING else _IDLE_SECONDS
+    return now - changed < patience and not _has_ended(name)
+
+
+def make_folder(path: str, *, is_private: bool = False) -> None:
+    """Whatever the umask, we can use it, and whoever may read a file in it can reach that."""
+    os.mkdir(path, 0o700 if is_private else 0o777)
+    mode, wanted = stat.S_IMODE(os.stat(path).st_mode), 0o700 if is_private else 0o711
+    if mode | wanted != mode:
+        with contextlib.suppress(OSError):
+            os.chmod(path, mode | wanted)
+
+
+def remove(folder: str) -> None:
+    for _ in range(2):  # a network file system may hold on to a file that was just closed
+        if os.path.lexists(folder):
+            with contextlib.suppress(OSError):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+class Workspace:
+    """`path` is None where no folder can be made."""
+
+    def __init__(self, parent: str, key: str, is_needed: IsNeeded | None) -> None:
+        self.name = f"{PREFIX}{key}-{_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
+        self.path: str | None = None
+        self.holder = threading.get_ident(), paths.identity(parent), key
+        self._parent, self._key, self._is_needed = parent, key, is_needed
+        self._numbers = itertools.count()
+        self._lock_file: IO[bytes] | None = None
+        self._spared: list[str] = []
+
+    def new_name(self) -> str:
+        assert self.path is not None
+        return os.path.join(self.path, str(next(self._numbers)))
+
+    def lent_path(self, name: str) -> str:
+        """The place for a file of this relative name, on which the target may come to depend."""
+        assert self.path is not None
+        path = self.path
+        for part in (LENT, *name.split(os.sep)):
+            if not os.path.isdir(path):
+                make_folder(path)
+            path = os.path.join(path, part)
+        return path
+
+    def start(self, *, is_private: bool = False) -> None:
+        self.path = os.path.join(self._parent, self.name)
+        make_folder(self.path, is_private=is_private)
+        file = open(os.path.join(self.path, _LOCK_FILE), "xb", buffering=0)  # noqa: SIM115
+        state = _LOCKED if self.hold(file) else _WITHOUT_LOCK
+        with contextlib.suppress(OSError):
+            file.truncate(state)
+
+    def hold(self, file: IO[bytes]) -> bool:
+        """Locks the file until the workspace is closed. False where there are no locks."""
+        self._lock_file = file
+        try:
+            _lock(file.fileno(), as_owner=True)
+        except (ImportError, OSError):
+            return False
+        return True
+
+    def _clear(self, folder: str) -> None:
+        has_lent = os.path.isdir(os.path.join(folder, LENT))
+        if has_lent and (self._is_needed is None or self._is_needed(folder)):
+            self._spared.append(folder)
+        else:
+            remove(folder)
+
+    def sweep(self) -> bool:
+        """Removes what dead writers have left. True if a live one has the same target."""
+        assert self.path is not None
+        now, has_rival = os.stat(self.path).st_mtime, False  # a file server has its own clock
+        names = []
+        with contextlib.suppress(PermissionError):
+            names = [name for name in os.listdir(self._parent) if name.startswith(PREFIX)]
+        for name in names:
+            path = os.path.join(self._parent, name)
+            if _SINGLE_FILE.fullmatch(name):
+                with contextlib.suppress(OSError):
+                    if now - os.lstat(path).st_ctime > _IDLE_SECONDS:
+                        os.unlink(path)
+            elif name != self.name and (parts := FOLDER_NAME.fullmatch(name)):
+                if _is_alive(path, parts, now):
+                    has_rival |= parts["key"] == self._key
+                else:
+                    self._clear(path)
+        return has_rival
+
+    def let_go(self) -> None:
+        if self._lock_file is not None:
+            with contextlib.suppress(OSError):
+                self._lock_file.close()
+
+    def close(self) -> None:
+        spared, self._spared = self._spared, []
+        self.let_go()
+        for folder in (*spared, *([self.path] if self.path else [])):
+            self._clear(folder)
+
+
+_open: set[Workspace] = set()
+
+
+def _forget_in_child() -> None:
+    """A child's copy of a lock would make a dead parent look alive."""
+    while _open:
+        _open.pop().let_go()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
+@contextlib.contextmanager
+def _opened(space: Workspace) -> Iterator[Workspace]:
+    try:
+        _open.add(space)
+        yield space
+    finally:
+        if space in _open:  # and not in a child that was forked meanwhile
+            try:
+                space.close()
+            finally:
+                _open.discard(space)
+
+
+def _claim(space: Workspace, target: str) -> bool:
+    if not os.path.basename(target) or (os.path.exists(target) and not os.path.isfile(target)):
+        return True  # a pipe, a device or a folder is not replaced
+    try:
+        space.start()
+    except OSError as error:
+        if error.errno not in _NO_FOLDER_HERE:
+            raise
+        space.close()
+        space.path = None
+        # No writer can replace the file here, so its own lock will do. On Windows that lock would
+        # stop our own writes.
+        if sys.platform != "win32":
+            with contextlib.suppress(OSError):
+                space.hold(open(os.open(target, os.O_WRONLY), "wb", buffering=0))  # noqa: SIM115
+        return True
+    return not space.sweep()
+
+
+@contextlib.contextmanager
+def turn(target: str, is_needed: IsNeeded | None = None) -> Iterator[Workspace]:
+    """Waits until no other thread or process writes the target, whose links must be resolved."""
+    parent, key = paths.folder_of(target), _digest(os.path.basename(target).casefold())
+    holder = threading.get_ident(), paths.identity(parent), key
+    if held := [space for space in _open.copy() if space.holder == holder]:
+        yield held[0]
+        return
+    while True:
+        with _opened(Workspace(parent, key, is_needed)) as space:
+            if _claim(space, target):
+                yield space
+                return
+        # A random pause parts two writers that have stepped back for each other.
+        time.sleep(_LONGEST_PAUSE_SECONDS * os.urandom(1)[0] / 255)
+
+
+def _temporary_folders(size: int) -> list[str]:
+    """The system's folder, if there is one with this much room."""
+    with contextlib.suppress(OSError):
+        if shutil.disk_usage(folder := tempfile.gettempdir()).free >= size:
+            return [folder]
+    return []
+
+
+def scratch_file(size: int) -> IO[bytes]:
+    """A file with no name: in the temporary folder, beside this thread's target, or in memory."""
+    own = [s.path for s in _open.copy() if s.path and s.holder[0] == threading.get_ident()]
+    for folder in (*_temporary_folders(size), *own):
+        with contextlib.suppress(OSError):
+            return tempfile.TemporaryFile(buffering=0, prefix=PREFIX, dir=folder)
+    if sys.platform == "linux":
+        return open(os.memfd_create("lowerkit"), "r+b", buffering=0)
+    else:  # noqa: RET505
+        return tempfile.TemporaryFile(buffering=0)
+
+
+@contextlib.contextmanager
+def scratch_folder(fallback: Workspace) -> Iterator[str]:
+    """An empty folder in the temporary one, or else in the given workspace."""
+    with contextlib.ExitStack() as stack:
+        home = fallback
+        for parent in _temporary_folders(_SCRATCH_FOLDER_BYTES if fallback.path else 0):
+            space = stack.enter_context(_opened(Workspace(parent, os.urandom(4).hex(), None)))
+            with contextlib.suppress(OSError):
+                space.start(is_private=True)
+                space.sweep()
+                home = space
+        if home.path is None:
+            raise PermissionError(
+                errno.EACCES, "neither the model's folder nor a temporary one can be written"
+            )
+        make_folder(folder := home.new_name(), is_private=True)
+        yield folder
