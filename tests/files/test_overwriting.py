@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from lowerkit._collector import collector_paused
 from lowerkit._weights import files, stream, workspace
 from lowerkit._weights.files import write_files
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
@@ -74,6 +75,16 @@ def test_a_helper_outlives_the_overwriting_of_its_open_source(tmp_path):
     editor.save(tmp_path / "again.onnx")
     assert (tmp_path / "again.onnx").read_bytes() == path.read_bytes()
     kit.assert_same(kit.results(path), kit.results(kit.weighty_model()))
+
+
+def test_a_dropped_helper_frees_its_replaced_files_at_once(tmp_path):
+    path = kit.write(kit.weighty_model(), tmp_path / "m.onnx", "one file")
+    with collector_paused():
+        editor, before = DynamoOnnxHelper.load(path), len(os.listdir("/proc/self/fd"))
+        editor.fold_transpose_initializers(editor)
+        editor.save(path)
+        del editor
+        assert len(os.listdir("/proc/self/fd")) == before
 
 
 def test_owner_acl_and_attributes_are_kept(tmp_path):

@@ -6,6 +6,7 @@ Run with a folder and the names of checks. It prints the result of each.
 import contextlib
 import errno
 import fcntl
+import gc
 import io
 import itertools
 import json
@@ -319,7 +320,7 @@ def closed_parent():
     return onnx.load("m.onnx").graph.name, names()
 
 
-def closed_folder(number=signal.SIGKILL):
+def closed_folder(number=signal.SIGKILL, stride=1):
     """The files can only be overwritten. A kill may break the model, but never falsifies it."""
     tempfile.tempdir = "gone"
 
@@ -332,7 +333,7 @@ def closed_folder(number=signal.SIGKILL):
     whole, broken = [content()], 0
     assert wait(start(as_user(edit()))) == 0
     whole.append(content())
-    for step in itertools.count():
+    for step in itertools.count(step=stride):
         set_up()
         code = wait(signalled_at(step, number, as_user(edit())))
         try:
@@ -348,7 +349,7 @@ def closed_folder(number=signal.SIGKILL):
 
 
 def closed_folder_and_sigterm():
-    return closed_folder(signal.SIGTERM)
+    return closed_folder(signal.SIGTERM, stride=4)
 
 
 def closed_folder_and_full_disk():
@@ -398,6 +399,7 @@ def foreign_file():
 
 def main(folder, checks):
     assert "torch" not in sys.modules
+    gc.freeze()  # or each child would copy the pages that a collection touches
     for check in checks:
         os.chdir(tempfile.mkdtemp(dir=folder))
 

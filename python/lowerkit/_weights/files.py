@@ -273,12 +273,12 @@ class _Target:
     def put_aside_and_replace(self, staged: _Staged) -> None:
         """For a file that nothing reads now. A failure of the job brings the old one back."""
         if not os.path.lexists(self.real):
-            self._job.undo.append(lambda: os.path.lexists(self.real) and os.unlink(self.real))
+            self._job.undo.append(lambda: _remove(self.real))
             self.put(staged)
             return
         if self._space.path is not None:
             aside = self._space.new_name()
-            self._job.undo.append(lambda: os.path.lexists(aside) and os.replace(aside, self.real))
+            self._job.undo.append(lambda: _move_back(aside, self.real))
             if _rename(self.real, aside):
                 open(self.real, "xb").close()  # see `_write_file` on renaming over a file
                 self.put(staged)
@@ -289,6 +289,16 @@ class _Target:
 def _close(descriptor: int) -> None:
     with contextlib.suppress(OSError):
         os.close(descriptor)
+
+
+def _remove(path: str) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _move_back(aside: str, path: str) -> None:
+    if os.path.lexists(aside):
+        os.replace(aside, path)
 
 
 def _rename(source: str, target: str) -> bool:
@@ -309,9 +319,8 @@ class Replacement:
         self.stack = contextlib.ExitStack()
         self.undo: list[Callable[[], object]] = []
         self._process = os.getpid()
-        self._main = _Target(
-            self, path, paths.resolved(paths.anchored(path)), keeps_file=keeps_file
-        )
+        real = paths.resolved(paths.anchored(path))
+        self._main = _Target(self, path, real, keeps_file=keeps_file)
         self._companions: dict[str, tuple[_Target, Parts]] = {}
 
     def is_ours(self) -> bool:
@@ -330,8 +339,7 @@ class Replacement:
             if error.errno not in _NO_ROOM:
                 raise
             # After a kill in the next few renames, onnx would refuse this until the next save.
-            with contextlib.suppress(FileNotFoundError):
-                os.unlink(lent)
+            _remove(lent)
             try:
                 os.link(staged, lent)
             except OSError:
@@ -375,6 +383,8 @@ class Replacement:
         """
         main, final = self._main, None
         with self.stack, main.blamed():
+            # The job and its targets refer to each other, which must not keep the weights alive.
+            self.stack.callback(self._companions.clear)
             try:
                 staged = {}
                 for name, (target, content) in self._companions.items():

@@ -34,7 +34,8 @@ def data_file_name(model_path: str) -> str:
 
 def lasting_name(location: str) -> str:
     """The name that a data file was to get, if a writer was killed before it got there."""
-    return location[lent.end() :] if (lent := _LENT.match(location)) else location
+    lent = _LENT.match(location.replace(os.sep, "/"))
+    return location[lent.end() :] if lent else location
 
 
 def is_left_over(data_path: str) -> bool:
@@ -231,7 +232,8 @@ class Destination:
 
         `relocated(prefix)` gives the model with that prefix before each of those names.
         """
-        if data := data or {}:
+        data = data or {}
+        if data:
             self.check_place_for_data(data)
         job = files.Replacement(self._space, self.path, keeps_file=self.is_overwritten)
         is_discarded = bool(data) and paths.is_same_file(self.path, os.devnull)
