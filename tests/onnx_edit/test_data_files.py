@@ -14,6 +14,7 @@ from onnx import numpy_helper
 from lowerkit.onnx._editor.storage import permute
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
 from onnx_edit import kit
+from support.hosts import needs
 
 FOLD, RENAME = ("fold_transpose_initializers",), ("update_edges", {"a": "other"})
 EDITS = pytest.mark.parametrize("edit", [FOLD, RENAME], ids=["fold", "rename"])
@@ -117,6 +118,7 @@ def test_the_checksum_of_an_unchanged_weight_stays_true(of_file, name, edit, tmp
     assert ("checksum" in entries(tmp_path / name)["w"]) == (edit is RENAME)
 
 
+@needs("onnxruntime>=1.21", "earlier ones save no prepacked weights")
 @EDITS
 @pytest.mark.parametrize("name", ["m.onnx", "n.onnx"])
 def test_onnxruntimes_prepacked_copy_follows_its_weight(name, edit, tmp_path):
