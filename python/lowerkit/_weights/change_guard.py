@@ -5,6 +5,7 @@ tensor has no counter. So this compares checksums of the memory itself.
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from lowerkit._weights import stream
 
 # NumPy gathers a strided array in runs of this many items.
 _RUN = 1 << 14
+_FLAGS: Any = ["external_loop", "buffered", "grow_inner", "zerosize_ok"]
+_ARRAY_FLAGS: Any = ["readonly", "contig"]
 
 
 def _checksum(segments: Iterable[stream.Segment]) -> int:
@@ -21,12 +24,8 @@ def _checksum(segments: Iterable[stream.Segment]) -> int:
         array = segment.array if isinstance(segment, stream.Packed) else segment
         if isinstance(array, np.ndarray):
             # In the order of memory, so that a permuted view is read without a copy.
-            for run in np.nditer(
-                array,
-                flags=["external_loop", "buffered", "grow_inner", "zerosize_ok"],
-                op_flags=[["readonly", "contig"]],
-                buffersize=_RUN,
-            ):
+            runs: Any = np.nditer(array, _FLAGS, _ARRAY_FLAGS, buffersize=_RUN)
+            for run in runs:
                 total = _C.checksum(run, total)
     return total
 

@@ -170,7 +170,7 @@ def is_extended(graph: Any) -> bool:
     That code may look at the values, so it must get them as it does from stock, and never a stub.
     """
     method = getattr(graph, "addConst", None)
-    function = getattr(method, "__func__", method)
+    function: Any = getattr(method, "__func__", method)
     # Not its `__module__`, which functools.wraps copies from stock's.
     is_python = inspect.isfunction(function)
     home = function.__globals__.get("__name__", "") if is_python else type(function).__module__
