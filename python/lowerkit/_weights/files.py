@@ -101,8 +101,11 @@ def _write_at(descriptor: int, offset: int, part: stream.Part) -> None:
 
 
 def _fill(descriptor: int, new: stream.FileRange, old_size: int) -> None:
-    """The file grows first, so a full disk shows before any old byte is lost. Its first byte is 0
-    until all others are right, so that a mix of two models cannot be loaded."""
+    """Overwrites an open file with new content.
+
+    The file grows first, so a full disk shows before any old byte is lost. Its first byte is 0
+    until all others are right, so that a mix of two models cannot be loaded.
+    """
 
     def copy(start: int, end: int) -> None:
         if start < end:
@@ -146,7 +149,7 @@ class _Target:
 
     @property
     def is_stream(self) -> bool:
-        """A pipe or a device. For a folder, the system will say what is wrong."""
+        """Whether it is a pipe or a device. A folder counts too, so that opening it fails."""
         return not stat.S_ISREG(self.old.st_mode) if self.old else not os.path.basename(self.real)
 
     def _write(self, descriptor: int, parts: Parts) -> None:
@@ -247,13 +250,15 @@ class _Target:
                     self._overwrite(self.real, staged, new)
 
     def holds(self, staged: _Staged) -> bool:
-        """Right even if Ctrl-C lands just after a rename."""
+        """Whether this content is in place, even if Ctrl-C came just after its rename."""
         is_moved = isinstance(staged, str) and self._moved == staged and not os.path.lexists(staged)
         return is_moved or self._copied == staged
 
     def put_for_now(self, staged: _Staged) -> None:
-        """Like `put`, and a failure of the job brings the old file back. For the main file, which
-        unlike a companion can bear a second name."""
+        """Like `put`, but a failure of the job brings the old file back.
+
+        The backup is a second hard link, which onnx allows for the main file only.
+        """
         if not self._keeps_file and (backup := self._second_name()):
             self._job.undo.append(lambda: os.replace(backup, self.real))
             if self.move(staged):
@@ -271,7 +276,7 @@ class _Target:
                 self._job.undo.append(lambda: self.put(backup))
 
     def put_aside_and_replace(self, staged: _Staged) -> None:
-        """For a file that nothing reads now. A failure of the job brings the old one back."""
+        """Replaces a file that nothing reads now. A failure of the job brings it back."""
         if not os.path.lexists(self.real):
             self._job.undo.append(lambda: _remove(self.real))
             self.put(staged)
@@ -324,11 +329,11 @@ class Replacement:
         self._companions: dict[str, tuple[_Target, Parts]] = {}
 
     def is_ours(self) -> bool:
-        """A child that is forked meanwhile must leave the files to its parent."""
+        """Whether this process began the job. A forked child leaves the files alone."""
         return os.getpid() == self._process
 
     def add(self, name: str, path: str, parts: Parts) -> None:
-        """A companion, which the main file knows by this name. A link at `path` is replaced."""
+        """Adds a companion, which the main file calls `name`. A link at `path` is replaced."""
         self._companions[name] = _Target(self, path, paths.anchored(path), keeps_file=False), parts
 
     def _lend(self, name: str, target: _Target, staged: str) -> None:
@@ -361,8 +366,10 @@ class Replacement:
         main.put_for_now(interim)
 
     def _swap_only_companion(self, final: _Staged, staged: dict[str, _Staged]) -> bool:
-        """If the main file's bytes stay as they are, as with new weights for an old graph, one
-        rename does it all."""
+        """Finishes with one rename if only a single companion changes, and says whether it did.
+
+        That is the case with new weights for an old graph.
+        """
         if len(staged) != 1 or not isinstance(final, str):
             return False
         [(name, content)] = staged.items()

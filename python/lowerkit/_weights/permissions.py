@@ -11,7 +11,7 @@ _OF_THE_CONTENT = ("security.capability", "security.ima", "security.evm")
 
 
 def _copy_attributes(old: str, new: str) -> bool | None:
-    """Whether the ACL was copied, or None if there is none."""
+    """Copies the extended attributes. Returns whether the ACL was copied; None if it has none."""
     acl_was_copied = None
     if sys.platform == "linux":
         try:
@@ -32,7 +32,10 @@ def _copy_attributes(old: str, new: str) -> bool | None:
 
 
 def copy(old: str, facts: os.stat_result, new: str) -> None:
-    """As far as the writer may and the file system can. What is lost opens the file to no group."""
+    """Copies the owner, mode and attributes, as far as the writer and the file system allow.
+
+    If the group or the ACL cannot be kept, the group gets no more rights than everyone else.
+    """
     if sys.platform != "win32":
         for owner in (-1, facts.st_uid):  # the group alone first: only root may give a file away
             with contextlib.suppress(OSError):

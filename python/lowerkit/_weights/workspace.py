@@ -48,7 +48,7 @@ _NO_FOLDER_HERE = (
 
 
 def _lock(descriptor: int, *, as_owner: bool) -> None:
-    """An owner waits. Anyone else gets a BlockingIOError if there is an owner."""
+    """Locks the file. An owner waits for the lock, and others get a BlockingIOError."""
     if sys.platform == "win32":
         import msvcrt
 
@@ -67,7 +67,7 @@ def _digest(text: str) -> str:
 
 
 def _machine() -> str:
-    """Equal for two processes only if they know each other's numbers."""
+    """A name for this machine, shared only by processes that see the same process ids."""
     if sys.platform == "win32":
         return _digest(os.environ.get("COMPUTERNAME", ""))
     else:  # noqa: RET505
@@ -108,7 +108,7 @@ def _is_alive(folder: str, name: re.Match[str], now: float) -> bool:
 
 
 def make_folder(path: str, *, is_private: bool = False) -> None:
-    """Whatever the umask, we can use it, and whoever may read a file in it can reach that."""
+    """Makes a folder that we can use whatever the umask. Unless private, others may enter it."""
     os.mkdir(path, 0o700 if is_private else 0o777)
     mode, wanted = stat.S_IMODE(os.stat(path).st_mode), 0o700 if is_private else 0o711
     if mode | wanted != mode:
@@ -124,7 +124,7 @@ def remove(folder: str) -> None:
 
 
 class Workspace:
-    """`path` is None where no folder can be made."""
+    """One writer's hidden folder and its lock. `path` is None where no folder can be made."""
 
     def __init__(self, parent: str, key: str, is_needed: IsNeeded | None) -> None:
         self.name = f"{PREFIX}{key}-{_machine()}-{os.getpid()}-{os.urandom(4).hex()}"
@@ -209,7 +209,7 @@ _open: set[Workspace] = set()
 
 
 def _forget_in_child() -> None:
-    """A child's copy of a lock would make a dead parent look alive."""
+    """Closes a forked child's copies of the locks, which would make a dead parent look alive."""
     while _open:
         _open.pop().let_go()
 

@@ -57,7 +57,10 @@ class _FieldAndMethod:
 
 
 class ModelView:
-    """It becomes an OnnxModel when it is first used as one, so onnxruntime is optional."""
+    """Holds a ModelProto, and becomes an OnnxModel when it is first used as one.
+
+    So onnxruntime is needed only by those who call its methods.
+    """
 
     def __init__(self, model: ModelProto) -> None:
         self.model = model

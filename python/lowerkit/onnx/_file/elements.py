@@ -87,7 +87,7 @@ def unpack(raw: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 
 def _is_unpacked_when_typed(data_type: int) -> bool:
-    """An entry of int32_data holds one 6-bit element, but a whole byte of narrower ones."""
+    """Whether an entry of int32_data holds one element. For 2 and 4 bits it holds a byte."""
     return bits_of(data_type) == 6
 
 

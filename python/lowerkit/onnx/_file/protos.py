@@ -43,7 +43,7 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 def element_count(tensor: Any) -> int:
-    """-1 for a shape that no tensor can have."""
+    """The product of the dims, or -1 for a shape that no tensor can have."""
     dims = tensor.dims[:]
     return -1 if len(dims) > HIGHEST_RANK or (dims and min(dims) < 0) else int(math.prod(dims))
 
@@ -130,7 +130,7 @@ def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, bool]]:
 
 
 def append_copy(entries: Any, message: Any) -> Any:
-    """Faster than `append`, which goes through the wire format."""
+    """Appends a copy and returns it. Protobuf's `append` is slower, since it serializes."""
     copy = entries.add()
     copy.CopyFrom(message)
     return copy

@@ -29,7 +29,7 @@ def _entries(model: ModelProto) -> Iterator[Any]:
 
 
 def _model_with_data(path: str) -> ModelProto | None:
-    """Goes by the content, since a backup can have any name."""
+    """Reads the file if its content, whatever its name, may be a model with data files."""
     with open(path, "rb") as file:
         head, size = file.read(formats.HEAD_BYTES), os.fstat(file.fileno()).st_size
         if size <= _LARGEST_TEXT and formats.may_be_text(head):
@@ -45,7 +45,7 @@ def _model_with_data(path: str) -> ModelProto | None:
 
 
 def locations_in(path: str) -> set[str]:
-    """Empty for a file that is no model, or that cannot be read."""
+    """The data files that a model file names; none if it is no model or cannot be read."""
     with contextlib.suppress(PermissionError, FileNotFoundError, ValueError, DecodeError):
         if os.path.isfile(path) and (model := _model_with_data(path)) is not None:
             return {os.path.normpath(entry.value) for entry in _entries(model)}

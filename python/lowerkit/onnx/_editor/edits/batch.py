@@ -95,7 +95,10 @@ def _node_count(model: ModelProto) -> int:
 def edit_file(
     source: str, target: str, edits: Sequence[tuple[str, Sequence[Any]]], external_data: bool | None
 ) -> list[str]:
-    """Each edit is the name of the helper's method, and its arguments."""
+    """Loads, edits and saves a model, and returns the lines of a report.
+
+    Each edit is the name of a method of the helper, and its arguments.
+    """
     # Two edits of one file in place both count, if the second loads it after the first has saved.
     with saving.turn_at(target):
         model, origin = loading.load(source)

@@ -12,7 +12,7 @@ from lowerkit.onnx._file import elements, protos
 # This is how much one edit may spend on that.
 MOST_DENSE_BYTES = 16 << 20
 
-# The attribute's own field, and the tensor's type and field.
+# For each plain form of Constant: the attribute's field, and the tensor's type and field.
 _PLAIN_FORMS = {
     "value_float": ("f", TensorProto.FLOAT, "float_data"),
     "value_floats": ("floats", TensorProto.FLOAT, "float_data"),
@@ -76,7 +76,7 @@ def _chosen(space: Namespace, min_size: int) -> list[tuple[Scope, NodeProto, str
 
 
 def _store_raw(tensor: TensorProto) -> None:
-    """The form that onnxruntime's helper gives every constant."""
+    """Moves the data from a typed field to raw_data, as onnxruntime's helper does."""
     if tensor.HasField("raw_data") or weights.is_external(tensor):
         return
     if (size := elements.raw_size(tensor.data_type, tensor.dims[:])) is not None:
@@ -88,7 +88,10 @@ def _store_raw(tensor: TensorProto) -> None:
 
 
 def convert_constants(model: ModelProto, min_size: int) -> int:
-    """Function bodies keep theirs, since a function cannot have initializers."""
+    """Converts the Constants of at least `min_size` elements, and returns their number.
+
+    Those in a function's body stay, since a function cannot have initializers.
+    """
     space = Namespace(model)
     chosen = _chosen(space, min_size)
     for scope, _, name, _ in chosen:

@@ -23,7 +23,7 @@ class _Template:
 
 
 class _Caller:
-    """A namespace that takes in function bodies."""
+    """The main graph or function into which calls are being inlined."""
 
     def __init__(self, space: Namespace, has_many_calls: bool) -> None:
         self.space = space
@@ -51,7 +51,7 @@ class _Caller:
 
 
 class _Expansion:
-    """One call."""
+    """The inlining of one call: a copy of the function's nodes, under the caller's names."""
 
     def __init__(self, caller: _Caller, call: NodeProto, template: _Template) -> None:
         self._caller = caller
@@ -79,7 +79,7 @@ class _Expansion:
                 self._adapt(node)
 
     def _bind(self, attribute: AttributeProto) -> bool:
-        """False if the reference has no value."""
+        """Gives a reference to an attribute the call's value or the default. False if neither."""
         name, reference = attribute.name, attribute.ref_attr_name
         given, default = self._given.get(reference), self._template.defaults.get(reference)
         if given is None and default is None:
@@ -130,7 +130,10 @@ class _Expansion:
 
 
 def _parameter_names(root: Scope, call: NodeProto, function: FunctionProto) -> dict[str, str]:
-    """The names that onnxruntime's helper gives a call's values, and that its subclasses expect."""
+    """Maps a call's arguments and results to the names of the function's parameters.
+
+    onnxruntime's helper renames them in this way, and its subclasses rely on it.
+    """
     pairs = [
         *zip(call.input, function.input, strict=False),
         *zip(call.output, function.output, strict=False),
@@ -142,7 +145,7 @@ def _parameter_names(root: Scope, call: NodeProto, function: FunctionProto) -> d
         is_first = actual not in mapping and formal not in wanted_by
         if actual in root.definitions and formal and is_first and not is_weight:
             mapping[actual], wanted_by[formal] = formal, actual
-    # No other input, output or weight gives up its name. Whoever wanted it keeps theirs in turn.
+    # Drop each renaming that would take the name of an input, output or weight that is not renamed.
     weights = [tensor.name for tensor in root.body.initializer]
     staying = [name for name in (*root.inputs, *root.outputs, *weights) if name not in mapping]
     while staying:

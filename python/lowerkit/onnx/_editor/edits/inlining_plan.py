@@ -18,7 +18,7 @@ MOST_BYTES = 2**31 - 1
 
 @dataclasses.dataclass
 class _Extent:
-    """Of some nodes, once the calls among them are inlined."""
+    """The number, bytes and nesting depth of some nodes, once their calls are inlined."""
 
     nodes: int = 0
     size: int = 0

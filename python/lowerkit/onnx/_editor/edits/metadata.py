@@ -42,7 +42,10 @@ def _strip_tensor(tensor: TensorProto) -> int:
 
 
 def _strip_model(model: ModelProto) -> int:
-    """Applications read labels and settings from the model's own entries, so most of these stay."""
+    """Removes those of the model's own entries that hold a file path or a stack trace.
+
+    The others stay, since applications read labels and settings from them.
+    """
     local = [e for e in model.metadata_props if _is_local(e.key) or _is_local(e.value)]
     protos.remove_all(model.metadata_props, local)
     texts = ("doc_string", "producer_name", "producer_version", "domain")
@@ -55,7 +58,7 @@ def _strip_model(model: ModelProto) -> int:
 
 
 def clear_metadata(model: ModelProto) -> int:
-    """Returns the number of entries and doc strings that were removed."""
+    """Removes metadata entries and doc strings, and returns their number."""
     described: list[Any] = []
     attributes: list[AttributeProto] = []
     for scope in [scope for space in scopes.namespaces(model) for scope in space.scopes]:

@@ -10,14 +10,14 @@ from lowerkit.onnx._editor.edits.scopes import Namespace, Scope
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import elements, protos
 
-# Nodes looked at for one proof. Calls can nest so that there is no other end to them.
+# The most nodes that one proof looks at. Nested calls could make it take exponential time.
 LONGEST_PROOF = 200
 
 _IS_TEST_GONE, _TRAINING_MODE_CAME = 7, 12
 
 
 class _Frame(NamedTuple):
-    """A call that the proof has entered."""
+    """A call of a function whose body the proof is following."""
 
     call: NodeProto
     scope: Scope

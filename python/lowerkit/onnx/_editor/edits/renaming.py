@@ -21,7 +21,7 @@ def _check_distinct(wishes: Mapping[Scope, Mapping[str, str]]) -> None:
 
 
 def rename_in(space: Namespace, mapping: Mapping[str, str]) -> None:
-    """All at once, so names can be swapped."""
+    """Renames the values of one namespace all at once, so two names can be swapped."""
     root = space.root
     wishes = {
         scope: {name: mapping[name] for name in scope.definitions if name in mapping}

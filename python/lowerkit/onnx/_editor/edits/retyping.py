@@ -12,8 +12,8 @@ from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import elements, protos
 from lowerkit.onnx._file.protos import Key
 
-# onnx infers a function anew for each call, copies the outer types for each subgraph, and recurses
-# in C++. Past these it is not asked.
+# The limits past which we skip onnx's shape inference. It infers a function anew for each call,
+# copies the outer types for each subgraph, and recurses in C++.
 MOST_INFERENCE_STEPS = 5_000_000
 DEEPEST_CALLS = 100
 
@@ -42,7 +42,10 @@ def _any_is_stale(scope: Scope, names: Iterable[str], stale: Stale) -> bool:
 
 
 def _loop_controls(scope: Scope) -> list[str]:
-    """The counter and the condition. Their types are fixed, and a Loop may have none to give."""
+    """The names of the counter and the condition, if the scope is a Loop's body.
+
+    Their types never change, and inference may not find them again.
+    """
     is_loop = scope.holder is not None and protos.is_standard(scope.holder, "Loop")
     return list(scope.inputs)[:2] if is_loop else []
 
@@ -110,7 +113,10 @@ def _inferred(scopes: Sequence[Scope], stale: Stale) -> dict[Scope, dict[str, Ty
 
 
 def _update(declared: TypeProto, inferred: TypeProto | None) -> None:
-    """Where a size is not known, an old symbol stays and an old number goes."""
+    """Brings a declared type in line with the inferred one.
+
+    Where a size is not inferred, an old symbol stays and an old number goes.
+    """
     old = [dim.dim_param for dim in declared.tensor_type.shape.dim]
     tensor = declared.tensor_type
     if inferred is not None and (

@@ -62,7 +62,7 @@ def _rename_field(messages: Iterable[Any], field: str, renamer: Renamer) -> None
 
 
 def rename_in_node(node: NodeProto, renamer: Renamer) -> None:
-    """Leaves its subgraphs alone."""
+    """Renames the values that a node reads and writes, but none in its subgraphs."""
     _rename_list(node.input, renamer)
     _rename_list(node.output, renamer)
     if _HAS_SHARDING and (configurations := node.device_configurations):
@@ -71,7 +71,7 @@ def rename_in_node(node: NodeProto, renamer: Renamer) -> None:
 
 
 def rename_declarations(body: protos.Body, renamer: Renamer) -> None:
-    """Every mention of a value outside the body's nodes."""
+    """Renames a body's inputs, outputs, initializers and annotations, but not its nodes."""
     _rename_field(body.value_info, "name", renamer)
     if isinstance(body, FunctionProto):
         _rename_list(body.input, renamer)
@@ -120,7 +120,7 @@ class Scope:
 
     @cached_property
     def outputs(self) -> set[str]:
-        """With the values that are to take an output's name."""
+        """The names of the outputs. `bypass` adds each value that will stand for one."""
         return set(self._names_of(self.body.output))
 
     @cached_property
@@ -260,7 +260,7 @@ class Scope:
 
 
 class Namespace:
-    """The main graph or one function, with all its subgraphs. It serves for one commit."""
+    """The main graph or one function, with all its subgraphs. `commit` puts it out of date."""
 
     def __init__(self, model: ModelProto, function: FunctionProto | None = None) -> None:
         self.model = model
@@ -342,5 +342,5 @@ class Namespace:
 
 
 def namespaces(model: ModelProto) -> list[Namespace]:
-    """The main graph's comes first."""
+    """The namespace of the main graph, and then that of each function."""
     return [Namespace(model), *(Namespace(model, function) for function in model.functions)]

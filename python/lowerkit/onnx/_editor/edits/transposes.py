@@ -36,7 +36,10 @@ def _redeclare(scope: Scope, folded: dict[Value, list[int]]) -> None:
 
 
 def fold_in_proto(model: ModelProto) -> int:
-    """A weight that is on disk is only marked, and is permuted as it is written."""
+    """Folds the Transposes of a ModelProto, and returns their number.
+
+    A weight that is on disk is only marked now, and is permuted as it is written.
+    """
     space = Namespace(model)
     annotated = {n.tensor_name for s in space.scopes for n in s.body.quantization_annotation}
     folded: dict[Value, list[int]] = {}
@@ -94,7 +97,7 @@ def _values_of(graphs: Iterable[Any]) -> list[Any]:
 
 
 def fold_in_ir(model: Any) -> None:
-    """The same for a model of onnx_ir, whose values know their readers."""
+    """Folds the Transposes of an onnx_ir model, whose values know their readers."""
     import onnx_ir as ir
 
     graphs = [model.graph, *model.graph.subgraphs()]

@@ -23,7 +23,7 @@ _CHECKSUM = "checksum"
 
 
 class Bulk(NamedTuple):
-    """A tensor whose data does not go through protobuf."""
+    """A large tensor, whose data is streamed to its file and not serialized by protobuf."""
 
     tensor: TensorProto  # in the copy that is being written
     stored: Stored | None
@@ -36,7 +36,7 @@ class Bulk(NamedTuple):
 
 
 class _Note(NamedTuple):
-    """An entry that describes a weight in this file."""
+    """A `checksum` or `prepacked` entry of a weight, and the data file that it is about."""
 
     key: str
     value: str
@@ -52,7 +52,7 @@ class _Note(NamedTuple):
 
 
 def notes_of(bulk: Bulk) -> list[_Note]:
-    """The entries that still hold, because the weight is as it was."""
+    """The weight's `checksum` and `prepacked` entries, or none if it has changed."""
     if not bulk.stored or not bulk.location or bulk.stored.perm:
         return []
     notes = [

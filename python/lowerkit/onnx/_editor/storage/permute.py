@@ -66,8 +66,11 @@ def _overlap(box: Box, other: Box) -> tuple[slice, ...]:
 def _through_scratch(
     tensor: FileTensor, perm: Sequence[int], room: int, scratch: IO[bytes]
 ) -> Iterator[NDArray[Any]]:
-    """Each run of the result needs a little of every run of the source. Sorting those pieces into
-    a scratch file first makes it two passes, and not one for each run."""
+    """Yields the transpose in runs, after sorting the source's pieces into a scratch file.
+
+    Each run of the result needs a little of every run of the source. The scratch file makes that
+    two passes over the data, and not one for each run.
+    """
     bands = _runs([tensor.dims[axis] for axis in perm], room)
     slabs, positions = [], []
     end = 0

@@ -54,13 +54,16 @@ def _may_be_sizes(tensor: TensorProto) -> bool:
 
 
 def _initializers_in_functions(model: ModelProto) -> list[TensorProto]:
-    """onnx.load leaves these unread, and a runtime then looks for them in the working folder."""
+    """The initializers of the subgraphs in functions, which must stay out of data files.
+
+    onnx.load would leave them unread, and a runtime would look for them in the working folder.
+    """
     nodes = (node for function in model.functions for node in protos.nodes_under(function))
     return [t for n in nodes for graph in protos.graphs_in(n.attribute) for t in graph.initializer]
 
 
 class _Draft:
-    """A copy of the model, in which tickets give way to their final form."""
+    """The copy of the model that is written. Each ticket becomes a stub or a real location."""
 
     def __init__(self, model: ModelProto) -> None:
         self.model = ModelProto()
@@ -210,7 +213,10 @@ class _Planner:
         return draft
 
     def _copy_unedited(self, origin: Origin) -> _Plan | None:
-        """Protobuf has many spellings of one message, and only a copy keeps the source's."""
+        """Plans a byte-for-byte copy of the source, if the model has not been edited.
+
+        Protobuf can encode one message in many ways, so serializing it again may give other bytes.
+        """
         file = origin.file
         if self._format != origin.format or file.size > skeleton.LARGEST_MODEL:
             return None
@@ -251,7 +257,7 @@ def turn_at(path: str) -> Iterator[Destination]:
 def _keep_sources_readable(
     origin: Origin, place: Destination, names: Collection[str], stack: contextlib.ExitStack
 ) -> None:
-    """The model still reads its weights from the files that it is about to replace."""
+    """Keeps open the source files that this save replaces, since the model still reads them."""
     if names and not paths.is_same_folder(place.path, origin.file.path):
         raise ValueError(
             f"{place.path!r} leads to the source, whose data must stay in its own folder"
@@ -266,7 +272,7 @@ def _keep_sources_readable(
 
 
 def save(model: ModelProto, origin: Origin | None, path: str, external_data: bool | None) -> int:
-    """Returns the bytes that the model and its data files take."""
+    """Writes the model and its data files, and returns their size in bytes."""
     with turn_at(path) as place, contextlib.ExitStack() as stack:
         for source in origin.files() if origin else ():
             source.check()

@@ -25,7 +25,10 @@ def _signature(facts: os.stat_result) -> tuple[int, ...]:
 
 
 class SourceFile:
-    """It is open only while it is read, since a model may have thousands of data files."""
+    """A file that holds weights of a loaded model, and must not change meanwhile.
+
+    It is open only while it is read, since a model may have thousands of data files.
+    """
 
     def __init__(self, path: str) -> None:
         facts = os.stat(path)
@@ -58,7 +61,7 @@ class SourceFile:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[int]:
-        """A descriptor. The file must stay unchanged until the block ends."""
+        """Gives a descriptor, and raises if the file has changed by the end of the block."""
         self.check()
         descriptor = os.open(self.path, _READ) if self._replaced is None else os.dup(self._replaced)
         try:

@@ -47,7 +47,7 @@ class Weight(NamedTuple):
 
 
 class Origin:
-    """What `load` saw. The tickets that it issued are good for as long as it lives."""
+    """The files and weights of one loaded model. Its tickets are good as long as it lives."""
 
     def __init__(self, file: SourceFile, file_format: str) -> None:
         self.file = file
@@ -70,7 +70,7 @@ _origins: weakref.WeakValueDictionary[str, Origin] = weakref.WeakValueDictionary
 
 
 def location_entry(tensor: TensorProto) -> Any:
-    """The last one counts, as in onnx."""
+    """The tensor's `location` entry, or None. Of several the last counts, as in onnx."""
     return next((entry for entry in tensor.external_data[::-1] if entry.key == "location"), None)
 
 
@@ -101,7 +101,7 @@ def permuted_ticket(ticket: str, perm: Sequence[int]) -> str:
 
 
 def is_external(tensor: TensorProto) -> bool:
-    """Data that a caller has put into the message counts for more than its location."""
+    """Whether the data is in a file. It is not if a caller has since put data in the message."""
     return bool(
         tensor.data_location == TensorProto.EXTERNAL
         and not tensor.HasField("raw_data")
@@ -127,7 +127,7 @@ def _decoded_varints(weight: Weight, descriptor: int) -> Iterator[bytes]:
 
 
 class Stored(NamedTuple):
-    """A weight on disk, as one tensor wants it."""
+    """A weight on disk, and the permutation that is still to be applied to it."""
 
     weight: Weight
     perm: tuple[int, ...]
@@ -183,7 +183,7 @@ def on_disk(tensor: TensorProto) -> Stored | None:
 
 
 def can_permute(tensor: TensorProto) -> bool:
-    """Not if its data is out of reach or of the wrong size, or it was reshaped on disk."""
+    """Whether the data can be read, fits the shape, and was not reshaped while on disk."""
     dims = tensor.dims[:]
     if not is_readable(tensor) or tensor.HasField("segment"):
         return False
