@@ -135,6 +135,25 @@ def test_the_default_exporter_and_its_saves(tmp_path):
     assert "'d.onnx.data' from byte 100; it has" in lines[4]
 
 
+def test_exported_programs(tmp_path):
+    code = """
+        import lowerkit
+        program = torch.export.export(linear, (x,), dynamic_shapes=[{0: torch.export.Dim("n")}])
+        program.run_decompositions({})
+        is_on = lambda: lowerkit.status()["export"].state != "off"
+        torch.export.export(mod=Net(lambda m, x: x + int(is_on())), args=(x,))
+    """
+    result, lines = run(tmp_path / "out", code, "--verify")
+    assert result.returncode == 0, result.stderr
+    assert lines[:2] == [
+        "program export: the program agrees with stock's (5 nodes)",
+        "program decomposition: the program agrees with stock's (5 nodes)",
+    ]
+    assert lines[2].startswith("program export: the program DIFFERS from stock's")
+    assert lines[2].endswith("first nodes > add > args > [1]: 1, and stock has 0)")
+    assert lines[3] == "verified 3 exports: 2 same as stock, 1 different"
+
+
 def test_a_destination_that_is_left_to_stock_is_treated_as_in_a_plain_run(tmp_path):
     code = """
         program = torch.onnx.export(linear, (x,), "a.onnx", verbose=False)

@@ -107,7 +107,7 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--verify",
         action="store_true",
-        help="have stock repeat each export, and report whether the bytes agree",
+        help="have stock repeat each export, and report whether the results agree",
     )
     parser.add_argument("--no-progress", action="store_true", help="show no progress bars")
     parser.add_argument("-m", dest="module", help="run a module")

@@ -76,6 +76,7 @@ HOOKS = [
     Hook("nnapi.nnapi_convert", "torch.backends._nnapi.prepare", "nnapi"),
     Hook("higher_order_ops.map_loop", "torch", "map"),
     Hook("higher_order_ops.map_to_onnx", f"{_DEFAULT}._registration", "map"),
+    Hook("torch_export.watch_programs", "torch.export", WATCHING),
     Hook("torch_onnx.watch_onnx", "torch.onnx", WATCHING),
     Hook("executorch.watch_tosa", f"{_ARM}.tosa.backend", WATCHING),
     Hook("nnapi.watch_nnapi_serialize", "torch.backends._nnapi.serializer", WATCHING),

@@ -1,4 +1,4 @@
-"""Has stock repeat an export, and reports whether the bytes agree.
+"""Has stock repeat an export, and reports whether the bytes, or the exported programs, agree.
 
 Stock runs first, in a forked child. So it meets the same model, random state and caches as lowerkit
 does, and whatever it does to them is gone with the child.
@@ -6,6 +6,7 @@ does, and whatever it does to them is gone with the child.
 
 import collections
 import contextlib
+import json
 import os
 import random
 import signal
@@ -15,7 +16,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NoReturn
 
-from lowerkit._verify.exports import Export
+from lowerkit._verify import facts
+from lowerkit._verify.exports import PROGRAM_FILE, Export
 from lowerkit._wording import as_line, counted, say
 
 Verdict = Literal["same", "different", "unverified"]
@@ -25,6 +27,10 @@ _PHRASES: dict[Verdict, str] = {
     "same": "the bytes agree with stock's",
     "different": "the bytes DIFFER from stock's",
     "unverified": "not verified",
+}
+_PROGRAM_PHRASES: dict[Verdict, str] = _PHRASES | {
+    "same": "the program agrees with stock's",
+    "different": "the program DIFFERS from stock's",
 }
 
 
@@ -88,7 +94,7 @@ def _first_difference(stock: Path, ours: Path) -> int | None:
     return offset + next((at for at, (a, b) in pairs if a != b), min(len(left), len(right)))
 
 
-def _compare(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
+def _compare_files(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
     files = sorted(stock_folder.iterdir())
     differences, missing = [], 0
     for stock in files:
@@ -109,6 +115,13 @@ def _compare(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
     return "same", counted(sum(file.stat().st_size for file in files), "byte")
 
 
+def _compare_programs(stock_folder: Path, our_folder: Path) -> tuple[Verdict, str]:
+    ours, stock = (json.loads((f / PROGRAM_FILE).read_text()) for f in (our_folder, stock_folder))
+    if found := list(facts.compare(ours, stock)):
+        return "different", f"{counted(len(found), 'difference')}, first {found[0]}"
+    return "same", counted(len(stock["nodes"]), "node")
+
+
 class StockChecker:
     """The checker of `--verify`. `become_stock` turns every target off, and runs in the child."""
 
@@ -126,13 +139,16 @@ class StockChecker:
         failure = _run_stock(repeat, stock_folder)
         yield
         verdict: Verdict = "unverified"
+        compare, phrases = _compare_files, _PHRASES
+        if export.format == "program":
+            compare, phrases = _compare_programs, _PROGRAM_PHRASES
         try:
             if not (detail := failure):
-                verdict, detail = _compare(stock_folder, export.files)
+                verdict, detail = compare(stock_folder, export.files)
         except Exception as error:  # the export itself has succeeded
             detail = f"{type(error).__name__}: {error}"
         self._verdicts[verdict] += 1
-        say(as_line(f"{export.label}: {_PHRASES[verdict]} ({detail})"))
+        say(as_line(f"{export.label}: {phrases[verdict]} ({detail})"))
 
     def summary(self) -> str:
         same, different, unverified = (self._verdicts[verdict] for verdict in _PHRASES)

@@ -11,13 +11,16 @@ from typing import Any, Literal
 
 from lowerkit._verify.outputs import Call
 
+# An `ExportedProgram` has no bytes of its own, so its folder holds its facts in this file.
+PROGRAM_FILE = "program.json"
+
 
 @dataclasses.dataclass
 class Export:
     """The record of one export. `result` and `files` are there after the user's call."""
 
-    format: Literal["ONNX", "TOSA", "NNAPI"]
-    step: Literal["export", "save"]
+    format: Literal["ONNX", "TOSA", "NNAPI", "program"]
+    step: Literal["export", "save", "decomposition"]
     model: Any
     args: Any
     kwargs: dict[str, Any]
