@@ -1,9 +1,14 @@
+import os
+import pty
 import signal
+import sys
+import termios
 
 import pytest
 import torch
 
 import lowerkit
+from lowerkit._weights import progress
 from support import hosts
 
 collect_ignore = [target for target in lowerkit.status() if target not in hosts.TARGETS]
@@ -29,3 +34,24 @@ def other_device():
 
     torch._lazy.ts_backend.init()
     return "lazy"
+
+
+@pytest.fixture
+def on_terminal(monkeypatch):
+    """Runs a function with a real terminal for stderr, and returns what it showed."""
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0.01)
+
+    def run(function, *arguments):
+        reader, writer = pty.openpty()
+        termios.tcsetwinsize(writer, (24, 100))
+        with open(writer, "w") as terminal, monkeypatch.context() as context:
+            context.setattr(sys, "stderr", terminal)
+            function(*arguments)
+            print("end", file=terminal, flush=True)
+            shown = b""
+            while b"end" not in shown:
+                shown += os.read(reader, 1 << 16)
+        os.close(reader)
+        return shown.decode().removesuffix("\r\n").removesuffix("end")
+
+    return run

@@ -48,7 +48,7 @@ def get_num_threads() -> int:
 
 
 def set_progress(enabled: bool | None) -> None:
-    """Allow or forbid the progress bar that a long write shows on a terminal.
+    """Allow or forbid the progress that a long export or write shows on a terminal.
 
     Args:
         enabled: False forbids it. None leaves the choice to the variable LOWERKIT_PROGRESS.
@@ -61,7 +61,7 @@ def set_progress(enabled: bool | None) -> None:
 
 
 def progress_is_allowed() -> bool:
-    """What `set_progress` chose, or else whether LOWERKIT_PROGRESS leaves the bar on."""
+    """What `set_progress` chose, or else whether LOWERKIT_PROGRESS leaves progress on."""
     if _progress is not None:
         return _progress
     return os.environ.get("LOWERKIT_PROGRESS", "").lower() not in ("0", "false", "no", "off")

@@ -1,11 +1,6 @@
 import io
-import os
-import pty
 import sys
-import termios
 import time
-
-import pytest
 
 import lowerkit
 from lowerkit._weights import progress, stream
@@ -19,27 +14,6 @@ def write_slowly(path):
             yield bytes(12 << 20)
 
     write_files({str(path): [stream.Payload("weight", 36 << 20, fetch)]})
-
-
-@pytest.fixture
-def on_terminal(monkeypatch):
-    """Runs a function with a real terminal for stderr, and returns what it showed."""
-    monkeypatch.setattr(progress, "DELAY_SECONDS", 0.01)
-
-    def run(function, *arguments):
-        reader, writer = pty.openpty()
-        termios.tcsetwinsize(writer, (24, 100))
-        with open(writer, "w") as terminal, monkeypatch.context() as context:
-            context.setattr(sys, "stderr", terminal)
-            function(*arguments)
-            print("end", file=terminal, flush=True)
-            shown = b""
-            while b"end" not in shown:
-                shown += os.read(reader, 1 << 16)
-        os.close(reader)
-        return shown.decode().removesuffix("\r\n").removesuffix("end")
-
-    return run
 
 
 def test_a_long_write_shows_bytes_on_a_terminal(on_terminal, tmp_path):

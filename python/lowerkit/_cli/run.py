@@ -60,6 +60,15 @@ def _start_verifying() -> None:
     _say_at_exit(checker.summary)
 
 
+def _start_timing() -> None:
+    from lowerkit._cli import timings
+    from lowerkit._hooks.contract import phases
+
+    finished: list[phases.Timing] = []
+    phases.listeners.append(finished.append)
+    _say_at_exit(lambda: timings.report(finished))
+
+
 def split(words: list[str]) -> tuple[list[str], list[str]]:
     """Cuts a command line after the name of the script or module that `lowerkit run` starts.
 
@@ -85,6 +94,8 @@ def _run(options: argparse.Namespace) -> int:
     _say_at_exit(summary)
     if options.verify:
         _start_verifying()
+    if options.timings:
+        _start_timing()
     if options.module is None:
         return launcher.run_script(options.script, options.script_arguments)
     return launcher.run_module(options.module, options.script_arguments)
@@ -109,7 +120,12 @@ def add_parser(commands: Any) -> None:
         action="store_true",
         help="have stock repeat each export, and report whether the results agree",
     )
-    parser.add_argument("--no-progress", action="store_true", help="show no progress bars")
+    parser.add_argument(
+        "--timings",
+        action="store_true",
+        help="end with each export's seconds by phase, and the calls that each hook served",
+    )
+    parser.add_argument("--no-progress", action="store_true", help="show no progress")
     parser.add_argument("-m", dest="module", help="run a module")
     parser.add_argument("script", nargs="?", help=argparse.SUPPRESS)
     parser.set_defaults(handle=_run, parser=parser)

@@ -50,6 +50,7 @@ HOOKS = [
     Hook("torch_export.call_stacks", "torch.export._trace", "export"),
     Hook("torch_export.operator_scan", "torch._export.utils", "export"),
     Hook("torch_onnx.onnx_export", f"{_DEFAULT}._compat", "onnx"),
+    Hook("torch_onnx.onnx_phases", f"{_DEFAULT}._compat", "onnx"),
     Hook("torch_onnx.onnx_save", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.lowering_table", f"{_DEFAULT}._core", "onnx"),
     Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),

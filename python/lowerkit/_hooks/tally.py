@@ -2,6 +2,8 @@
 
 import collections
 
+from lowerkit._hooks import Hook
+
 
 class Tally:
     """How many calls were served, and how many were left to stock, by reason.
@@ -15,3 +17,7 @@ class Tally:
     def __init__(self) -> None:
         self.calls = 0
         self.fallbacks: collections.defaultdict[str, int] = collections.defaultdict(int)
+
+
+# Of each hook and each target, since the process began.
+tallies: collections.defaultdict[Hook | str, Tally] = collections.defaultdict(Tally)

@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lowerkit._hooks import HOOKS, TARGETS, WATCHING, Hook, hooks_of
-from lowerkit._hooks.tally import Tally
+from lowerkit._hooks.tally import tallies
 from lowerkit._patching import releases
 from lowerkit._patching.import_watch import ImportWatcher, is_absent
 from lowerkit._patching.state import HookStatus, State, TargetStatus
@@ -32,7 +32,6 @@ _too_new: set[Hook] = set()  # for the installed release of their host
 # A hook that a target wants is in one of the next two, or is waiting for its host.
 _patches: "dict[Hook, Patch]" = {}
 _refusals: dict[Hook, str] = {}
-_tallies: collections.defaultdict[Hook | str, Tally] = collections.defaultdict(Tally)
 _warned: set[str] = set()
 
 
@@ -71,7 +70,7 @@ def _install(hook: Hook, host: ModuleType) -> None:
     if hook.since and releases.is_older_than(hook.since):
         _too_new.add(hook)
         return
-    patch = Patch(_tallies[hook], _tallies[hook.owner])
+    patch = Patch(tallies[hook], tallies[hook.owner])
     try:
         # Planning imports modules, so it must not hold the lock: a thread that is importing one of
         # them may be waiting for it.
@@ -217,8 +216,8 @@ def patched(*targets: str) -> Iterator[None]:
 
 
 def _counts(counted: Hook | str) -> tuple[int, int, dict[str, int]]:
-    reasons = dict(_tallies[counted].fallbacks)
-    return _tallies[counted].calls, sum(reasons.values()), reasons
+    reasons = dict(tallies[counted].fallbacks)
+    return tallies[counted].calls, sum(reasons.values()), reasons
 
 
 def _hook_status(hook: Hook, is_wanted: bool) -> HookStatus:

@@ -49,7 +49,8 @@ class Rank(enum.IntEnum):
 
     REPLACES = 0
     WRAPS = 1
-    WATCHES = 2
+    TIMES = 2
+    WATCHES = 3
 
 
 class Layer(NamedTuple):

@@ -1,26 +1,41 @@
-"""The two things that hooks do at the functions through which users start an export."""
+"""What hooks do at the functions through which users start an export."""
 
 from collections.abc import Callable
 from typing import Any
 
 from lowerkit._hooks.contract.chain import Rank
 from lowerkit._hooks.contract.patch import Patch, Stock
+from lowerkit._hooks.contract.phases import phase
 from lowerkit._hooks.contract.scope import export_lock, export_scope
 from lowerkit._verify import exports
+
+# What users call the entry points that have a private name.
+_PUBLIC_NAMES = {"_export": "torch.export.export"}
 
 
 def open_scope_in(
     patch: Patch, owner: Any, name: str, count: Callable[[], None], *, everywhere: bool = False
 ) -> None:
-    """Each call of `owner.name` runs inside the export scope."""
+    """Each call of `owner.name` runs inside the export scope, as a phase of that name."""
 
     def serve(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
-        with export_scope():
+        with phase(_PUBLIC_NAMES.get(name, name)), export_scope():
             result = stock(*args, **kwargs)
-        count()
+            count()
         return result
 
     patch.wrap(owner, name, serve, everywhere=everywhere)
+
+
+def mark_phase(patch: Patch, owner: Any, name: str, label: str) -> None:
+    """Each call of `owner.name` is a phase with this label."""
+
+    def serve(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        with phase(label):
+            patch.count_step()
+            return stock(*args, **kwargs)
+
+    patch.wrap(owner, name, serve, rank=Rank.TIMES)
 
 
 def watch(
