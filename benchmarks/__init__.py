@@ -1,6 +1,7 @@
 """lowerkit beside its baselines. Each module in SUITES has a `main` that prints its tables."""
 
 SUITES = (
+    "first_export",
     "startup",
     "kernels",
     "torchscript",

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import logging
 import multiprocessing
 import os
 import platform
@@ -30,6 +31,13 @@ class Result(NamedTuple):
     digest: str  # of the files that were written, and of any bytes returned
     calls: int  # that lowerkit served
     fallbacks: int
+
+
+class Later(NamedTuple):
+    """What timed work returns if its bytes are to be made after the clock has stopped."""
+
+    to_bytes: Callable[[Any], bytes]
+    result: Any
 
 
 class Rival(NamedTuple):
@@ -74,6 +82,8 @@ def _memory_mb(field: str) -> float:
 
 
 def _digest(folder: Path, returned: object) -> str:
+    if isinstance(returned, Later):
+        returned = returned.to_bytes(returned.result)
     digest = hashlib.sha256(returned if isinstance(returned, bytes) else b"")
     for path in sorted(folder.iterdir()):
         with path.open("rb") as file:
@@ -108,6 +118,7 @@ def measure(run: Callable[[Path], object], folder: Path) -> Result:
 
 def _serve(pipe: Connection, rival: Rival) -> None:
     warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
     run = rival.prepare(*rival.arguments)
     if rival.targets:
         lowerkit.patch(*rival.targets)

@@ -7,6 +7,8 @@ Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
 BERT = "google-bert/bert-base-uncased"
 RESNET = "microsoft/resnet-50"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
 TOKENS = 32
 
 
@@ -65,32 +67,52 @@ class FirstOutput(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=False)), **self.options)[0]
 
 
-def from_hub(name: str, dtype: torch.dtype = torch.float32) -> Example:
+def hub_network(name: str, layers: int | None = None, **options: object) -> nn.Module:
+    """With `layers`, each of its stacks is cut to that many."""
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", dtype=dtype)
-    config = model.config
-    torch.manual_seed(0)
-    if model.main_input_name == "input_ids":
-        tokens = torch.randint(config.vocab_size, (1, TOKENS))
-        inputs = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
-    elif model.main_input_name == "pixel_values":
-        side = getattr(config, "image_size", 224)
-        inputs = {"pixel_values": torch.randn(1, 3, side, side, dtype=dtype)}
-    elif model.main_input_name == "input_features":
-        frames = 2 * config.max_source_positions
-        inputs = {"input_features": torch.randn(1, config.num_mel_bins, frames, dtype=dtype)}
-    else:
-        inputs = {model.main_input_name: torch.randn(1, 16000, dtype=dtype)}
-    if getattr(config, "is_encoder_decoder", False) and "pixel_values" not in inputs:
-        inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (1, TOKENS))
-        inputs["decoder_attention_mask"] = torch.ones(1, TOKENS, dtype=torch.int64)
+    config = transformers.AutoConfig.from_pretrained(name)
+    if layers and hasattr(config, "depths"):
+        config.depths = [min(depth, layers) for depth in config.depths]
+    elif layers:
+        for count in ("num_hidden_layers", "encoder_layers", "decoder_layers"):
+            if hasattr(config, count):
+                setattr(config, count, min(getattr(config, count), layers))
+    options = {"dtype": torch.float32} | options
+    torch.manual_seed(0)  # for the weights that the checkpoint lacks
+    network = transformers.AutoModel.from_pretrained(name, config=config, **options)
     # The weights are memory-mapped. Read now, their pages do not count toward an export's peak.
-    for weight in model.state_dict().values():
+    for weight in network.state_dict().values():
         weight.sum()
-    return FirstOutput(model, list(inputs)).eval(), tuple(inputs.values())
+    return network
+
+
+def hub_inputs(network: nn.Module, rows: int, length: int) -> dict[str, torch.Tensor]:
+    config, main, dtype = network.config, network.main_input_name, network.dtype
+    torch.manual_seed(0)
+    if main == "input_ids":
+        tokens = torch.randint(config.vocab_size, (rows, length))
+        inputs = {main: tokens, "attention_mask": torch.ones_like(tokens)}
+    elif main == "pixel_values":
+        side = getattr(config, "image_size", 224)
+        inputs = {main: torch.randn(rows, 3, side, side, dtype=dtype)}
+    elif main == "input_features":
+        frames = 2 * config.max_source_positions
+        inputs = {main: torch.randn(rows, config.num_mel_bins, frames, dtype=dtype)}
+    else:
+        inputs = {main: torch.randn(rows, 16000, dtype=dtype)}
+    if getattr(config, "is_encoder_decoder", False) and main != "pixel_values":
+        inputs["decoder_input_ids"] = torch.randint(config.vocab_size, (rows, length))
+        inputs["decoder_attention_mask"] = torch.ones(rows, length, dtype=torch.int64)
+    return inputs
+
+
+def from_hub(name: str, dtype: torch.dtype = torch.float32) -> Example:
+    network = hub_network(name, attn_implementation="eager", dtype=dtype)
+    inputs = hub_inputs(network, 1, TOKENS)
+    return FirstOutput(network, list(inputs)).eval(), tuple(inputs.values())
 
 
 def load(name: str) -> Example:

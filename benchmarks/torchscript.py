@@ -17,7 +17,7 @@ TARGETS = ("onnx", "opset13")
 CASES = [
     (models.BERT, 13, 5),
     ("openai-community/gpt2", 14, 5),
-    ("HuggingFaceTB/SmolLM2-135M-Instruct", 14, 3),
+    (models.SMOLLM, 14, 3),
     (models.RESNET, 13, 7),
     ("tiny", 13, 301),
 ]

@@ -1,0 +1,127 @@
+"""A process's first export with the default exporter. Run as a module, it takes single rows."""
+
+import argparse
+import functools
+import importlib
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch.utils import _pytree as pytree
+
+import lowerkit
+from benchmarks import harness, jobs, models
+
+# Both rivals import these before the clock starts. Nothing is exported before it.
+IMPORTS = (
+    "torch._dynamo",
+    "torch.export._trace",
+    "torch.onnx._internal.exporter._compat",
+    "onnxscript.function_libs.torch_lib.ops",
+    "onnxscript.optimizer",
+)
+NARROW = {"width": 192, "words": 1000}
+
+
+class Row(NamedTuple):
+    label: str
+    job: Callable[[int | None], jobs.Job]  # from the number of layers, if that is given
+    to_onnx: bool = True
+
+
+def _hub(name: str) -> Callable[[int | None], jobs.Job]:
+    return functools.partial(jobs.from_hub, name)
+
+
+def _static(name: str) -> Callable[[int | None], jobs.Job]:
+    return lambda layers: jobs.static(jobs.from_hub(name, layers))
+
+
+ROWS = {
+    "smollm": Row("SmolLM2-135M, dynamic", _hub(models.SMOLLM)),
+    "smollm-cache": Row(
+        "SmolLM2-135M, dynamic, KV cache", lambda n: jobs.from_hub_with_cache(models.SMOLLM, n)
+    ),
+    "smollm-static": Row("SmolLM2-135M, static", _static(models.SMOLLM)),
+    "bert": Row("BERT-base, dynamic", _hub(models.BERT)),
+    "bert-static": Row("BERT-base, static", _static(models.BERT)),
+    "resnet": Row("ResNet-50, static", _static(models.RESNET)),
+    "whisper": Row("whisper-tiny, static", _static(models.WHISPER)),
+    "capture": Row("`torch.export.export` alone, first row", _hub(models.SMOLLM), to_onnx=False),
+    "tiny": Row("Three layers", lambda _: jobs.tiny()),
+    "no-repeats": Row("No two calls alike, dynamic", lambda n: jobs.without_repeats(n or 60)),
+    "shallow": Row("Built-in decoder, narrow", lambda n: jobs.built_in_decoder(n or 30, **NARROW)),
+    "deep": Row("The same, 10x as deep", lambda n: jobs.built_in_decoder(10 * (n or 30), **NARROW)),
+}
+
+
+def describe(program: torch.export.ExportedProgram) -> bytes:
+    from lowerkit._verify import programs
+
+    return json.dumps(programs.describe(program)).encode()
+
+
+def exporting(job: jobs.Job, to_onnx: bool = True) -> Callable[[Path], object]:
+    """Imports the exporter, and returns the work to time."""
+    for name in IMPORTS:
+        importlib.import_module(name)
+    inputs = job.inputs()
+    if to_onnx:
+        return lambda folder: torch.onnx.export(
+            job.model, inputs, folder / "model.onnx", dynamic_shapes=job.axes, verbose=False
+        )
+    axes = pytree.tree_map(lambda _: torch.export.Dim.DYNAMIC, job.axes)
+    return lambda _: harness.Later(
+        describe, torch.export.export(job.model, inputs, dynamic_shapes=axes)
+    )
+
+
+def prepare(name: str, layers: int | None, is_patched: bool) -> Callable[[Path], object]:
+    if is_patched:  # before the imports, as in a script
+        lowerkit.patch()
+    return exporting(ROWS[name].job(layers), ROWS[name].to_onnx)
+
+
+def in_new_process(name: str, layers: int | None, is_patched: bool) -> tuple[harness.Result, float]:
+    """The export, and the seconds from the start of its process to the end of the export."""
+    start = time.perf_counter()
+    rival = harness.Rival(prepare, (name, layers, is_patched))
+    with tempfile.TemporaryDirectory() as folder, harness.worker(rival) as run:
+        before = time.perf_counter() - start
+        result = run(Path(folder))
+    if is_patched and not result.calls:
+        raise RuntimeError(f"{name} did not run on the fast path")
+    return result, before + result.seconds
+
+
+def measure(name: str, layers: int | None, rounds: int) -> list[str]:
+    runs = [in_new_process(name, layers, side) for _ in range(rounds) for side in (False, True)]
+    results, wholes = zip(*runs, strict=True)
+    slow, fast = statistics.median(wholes[::2]), statistics.median(wholes[1::2])
+    whole = f"{slow:.3g} / {fast:.3g} ({slow / fast:.2f}x)"
+    return [ROWS[name].label, *harness.comparison(results[::2], results[1::2]), whole]
+
+
+def main(names: Sequence[str] = (), layers: int | None = None, rounds: int = 1) -> None:
+    rows = (measure(name, layers, rounds) for name in names or ROWS)
+    title = f"A first export, torch {torch.__version__}" + (f", {layers} layers" if layers else "")
+    harness.print_table(title, ["Model", *harness.COMPARISON, "Whole process s"], rows)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.first_export")
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; all by default")
+    parser.add_argument("--layers", type=int, help="cut each model to this many, for a quick look")
+    parser.add_argument("--rounds", type=int, default=1, help="new processes for each rival")
+    options = parser.parse_args()
+    if unknown := set(options.rows) - set(ROWS):
+        parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
+    if options.rounds < 1 or (options.layers is not None and options.layers < 1):
+        parser.error("--layers and --rounds must be 1 or more")
+    print(harness.describe_machine())
+    main(options.rows, options.layers, options.rounds)
