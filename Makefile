@@ -37,7 +37,7 @@ UNSANITIZED := above_4_gib or above_2_gb or leak_no_objects or even_imported or 
 .PRECIOUS: .venv/has-% build/sanitized/%.o build/fuzz/%.o build/replay-% build/fuzzer-%
 
 demo: build $(if $(MODEL),.venv/has-hub)
-	$(PY) -m benchmarks.demo $(MODEL)
+	$(PY) -m benchmarks.demo $(MODEL) $(ARGS)
 
 test: build .venv/has-test
 	$(PY) -m pytest -n 2 --dist worksteal $(ARGS)

@@ -1,17 +1,31 @@
 """Exports one model with stock and with lowerkit, and checks the result in onnxruntime."""
 
+import argparse
+import logging
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import onnxruntime
 import torch
 
-from benchmarks import harness, models, torchscript
+from benchmarks import first_export, harness, jobs, models, torchscript
 
-OPSET = 17
+OPSET = 17  # of the TorchScript exporter
 TOLERANCE = 1e-3
+LAYERS = 30
+OTHER_ROWS, OTHER_TOKENS = 3, 23
+
+
+class Demo(NamedTuple):
+    title: str
+    prepare: harness.Prepare
+    arguments: tuple[object, ...]
+    example: Callable[[], models.Example]  # what onnxruntime is checked on
+    checked_on: str = ""
 
 
 def error_against_eager(example: models.Example, path: Path) -> float:
@@ -25,14 +39,36 @@ def error_against_eager(example: models.Example, path: Path) -> float:
     return float(np.abs(actual - expected).max() / np.abs(expected).max())
 
 
-def main(name: str = "encoder") -> int:
-    title = "a built-in network of BERT-base's size" if name == "encoder" else name
-    print(f"Exporting {title} with torch.onnx.export(dynamo=False)", flush=True)
+def job_of(name: str | None, layers: int | None) -> jobs.Job:
+    return jobs.from_hub(name, layers) if name else jobs.built_in_decoder(layers or LAYERS)
+
+
+def prepare(name: str | None, layers: int | None) -> Callable[[Path], object]:
+    return first_export.exporting(job_of(name, layers))
+
+
+def with_default_exporter(name: str | None, layers: int | None) -> Demo:
+    def example() -> models.Example:
+        job = job_of(name, layers)
+        return job.model, job.inputs_of(OTHER_ROWS, OTHER_TOKENS)
+
+    model = name or f"a built-in Llama-like decoder of {layers or LAYERS} layers"
+    title = f"{model} with torch.onnx.export and dynamic sizes"
+    return Demo(title, prepare, (name, layers), example, " at another size")
+
+
+def with_torchscript(name: str | None) -> Demo:
+    model, name = name or "a built-in network of BERT-base's size", name or "encoder"
+    title = f"{model} with torch.onnx.export(dynamo=False)"
+    return Demo(title, torchscript.prepare, (name, OPSET), lambda: models.load(name))
+
+
+def show(demo: Demo) -> int:
+    print(f"Exporting {demo.title}", flush=True)
     results = []
     for label, targets in (("stock", ()), ("lowerkit", torchscript.TARGETS)):
-        rival = harness.Rival(torchscript.prepare, (name, OPSET), targets)
         with tempfile.TemporaryDirectory() as folder:
-            with harness.worker(rival) as run:
+            with harness.worker(harness.Rival(demo.prepare, demo.arguments, targets)) as run:
                 results.append(result := run(Path(folder)))
             size = sum(path.stat().st_size for path in Path(folder).iterdir()) / 1e6
             print(
@@ -41,14 +77,28 @@ def main(name: str = "encoder") -> int:
                 flush=True,
             )
             if targets:
-                error = error_against_eager(models.load(name), Path(folder, "model.onnx"))
+                error = error_against_eager(demo.example(), Path(folder, "model.onnx"))
     stock, ours = results
     same, agrees = stock.digest == ours.digest, error < TOLERANCE
     print(f"Speed-up: {stock.seconds / ours.seconds:.1f}x")
     print(f"The bytes match: {'yes' if same else 'NO'}")
-    print(f"onnxruntime agrees with PyTorch: {'yes' if agrees else 'NO'} (error {error:.1e})")
+    verdict = f"{'yes' if agrees else 'NO'} (error {error:.1e})"
+    print(f"onnxruntime agrees with PyTorch{demo.checked_on}: {verdict}")
     return 0 if same and agrees and ours.calls else 1
 
 
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.demo", description=__doc__)
+    parser.add_argument("model", nargs="?", help="a model on the Hugging Face hub")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--torchscript", action="store_true", help="export with dynamo=False")
+    choice.add_argument("--layers", type=int, help="cut the model to this many, for a quick look")
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    if options.torchscript:
+        return show(with_torchscript(options.model))
+    return show(with_default_exporter(options.model, options.layers))
+
+
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:2]))
+    sys.exit(main())
