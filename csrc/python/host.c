@@ -27,7 +27,10 @@ static PyObject *read_part(const lk_host_kind *kind, const lk_part *part, PyObje
 
 PyObject *lk_host_new(const lk_host_kind *kind, PyObject *entries) {
     void *host = PyMem_Calloc(1, kind->size);
-    PyObject *capsule = host ? PyCapsule_New(host, kind->maker, release) : PyErr_NoMemory();
+    if (!host) {
+        return PyErr_NoMemory();
+    }
+    PyObject *capsule = PyCapsule_New(host, kind->maker, release);
     if (!capsule) {
         PyMem_Free(host);
         return NULL;
