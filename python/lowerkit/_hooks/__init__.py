@@ -11,7 +11,7 @@ class Hook(NamedTuple):
     path: str  # of its file, below this package
     host: str  # the module whose import installs it
     targets: str  # those that turn it on. The first owns it, and counts its calls as its own
-    since: str = ""  # such as "torch 2.13". With an older release it stays off, and does not warn
+    since: str = ""  # as "torch 2.13, onnx-ir 1.2". With an older one it stays off, and is quiet
 
     @property
     def name(self) -> str:

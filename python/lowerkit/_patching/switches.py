@@ -67,7 +67,7 @@ def _decline(hook: Hook, cause: str) -> None:
 def _install(hook: Hook, host: ModuleType) -> None:
     from lowerkit._hooks.contract import Patch
 
-    if hook.since and releases.is_older_than(hook.since):
+    if hook.since and any(map(releases.is_older_than, hook.since.split(", "))):
         _too_new.add(hook)
         return
     patch = Patch(tallies[hook], tallies[hook.owner])

@@ -37,6 +37,10 @@ class Patch:
         """Counts a call for this hook alone: one step of an export, which may be one node."""
         self.tally.calls += 1
 
+    def count_skipped_step(self, reason: str) -> None:
+        """Counts a step that was left to stock, for this hook alone."""
+        self.tally.fallbacks[reason] += 1
+
     def count_call(self) -> None:
         """Counts a call for this hook and for its target, which shows it in its summary."""
         self.tally.calls += 1
