@@ -41,6 +41,7 @@ WATCHING = "--verify"
 
 _DEFAULT = "torch.onnx._internal.exporter"
 _SCRIPT = "torch.onnx._internal.torchscript_exporter"
+_FX_PASSES = "torch.onnx._internal.fx.passes"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
 
@@ -54,6 +55,7 @@ HOOKS = [
     Hook("torch_onnx.onnx_save", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.lowering_table", f"{_DEFAULT}._core", "onnx"),
     Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),
+    Hook("torch_onnx.type_promotion", f"{_FX_PASSES}.type_promotion", "onnx", "torch 2.13"),
     Hook("onnxscript.rule_filter", "onnxscript.rewriter._rewrite_rule", "onnx"),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
