@@ -120,7 +120,7 @@ def test_the_optimizer_makes_the_same_rewrites_in_far_fewer_tries(monkeypatch):
         program = torch.onnx.export(model, (torch.ones(2, 3, 4, 4),), verbose=False)
         return program.model_proto.SerializeToString()
 
-    tries = count_calls(monkeypatch, _matcher.SimplePatternMatcher, "match")
+    tries = count_calls(monkeypatch, _matcher.SimplePatternMatcher, "_init_match")
     expected, stock_tries = export(), len(tries)
     assert b"pkg.onnxscript.rewriter.rule_name" in expected
     tries.clear()
