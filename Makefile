@@ -24,6 +24,7 @@ FUZZ_SHARED := tests/c/random.c tests/c/naive_copy.c \
 
 SANITIZED_PACKAGE := build/sanitized/lowerkit
 SANITIZED_TESTS ?= tests/hardening/inject_faults.py tests/engine/test_to_numpy.py \
+	tests/onnx_export/test_graph_bytes.py \
 	tests/engine/test_pack.py tests/stream/test_writer.py tests/arm/test_splice.py \
 	tests/onnx_edit/test_storage.py tests/opset13/test_nodes.py tests/opset13/test_tables.py \
 	tests/nnapi/test_refusals.py tests/nnapi/test_graphs.py tests/nnapi/test_scripts.py \

@@ -56,6 +56,7 @@ static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, (void *)lk_add_dlpack_area},
     {Py_mod_exec, (void *)lk_add_stream_area},
     {Py_mod_exec, (void *)lk_add_onnx_area},
+    {Py_mod_exec, (void *)lk_add_ir_area},
     {Py_mod_exec, (void *)lk_add_tosa_area},
     {Py_mod_exec, (void *)lk_add_opset_area},
     {Py_mod_exec, (void *)lk_add_nnapi_area},

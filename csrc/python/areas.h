@@ -4,6 +4,7 @@
 
 #include "python/objects.h"
 
+int lk_add_ir_area(PyObject *module);
 int lk_add_map_area(PyObject *module);
 int lk_add_opset_area(PyObject *module);
 

@@ -123,6 +123,27 @@ def nnapi_lower(
     shape, strides, type, scale, zero point).
     """
 
+def ir_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of the four functions below, from the parts in csrc/python/ir/encoder.h.
+
+    They read only plain objects of onnx_ir, and give None for the others.
+    """
+
+def ir_value_key(host: object, value: Any, /) -> bytes | None:
+    """The type and shape of a value that is no constant."""
+
+def ir_node_key(host: object, most: int, node: Any, symbols: dict[Any, Any], /) -> bytes | None:
+    """The operator, the attributes, and each operand's type, shape and entry in `symbols`.
+
+    It has the data of each constant input of up to `most` elements, and no names.
+    """
+
+def ir_value_info(host: object, value: Any, /) -> bytes | None:
+    """A ValueInfoProto."""
+
+def ir_graph_nodes(host: object, nodes: tuple[Any, ...], start: int, /) -> tuple[bytes, int]:
+    """A GraphProto of some nodes from `start` on, and the index of the first that it lacks."""
+
 def map_host(parts: Mapping[str, object], /) -> object:
     """The `host` of the three functions below, from the parts in csrc/python/map/host.h."""
 

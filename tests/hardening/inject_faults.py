@@ -19,9 +19,11 @@ from lowerkit._weights import stream
 from lowerkit.arm import serializer
 from lowerkit.higher_order_ops import map as maps
 from lowerkit.nnapi._convert.records import Records
+from lowerkit.onnx._dynamo.ir_objects import HOST as IR_HOST
 from lowerkit.onnx._opset13 import interpreter
 from nnapi import conversion
 from onnx_edit import kit
+from onnx_export.random_graphs import random_model
 from support import listing
 from support.maps import Pair, tensors
 
@@ -237,6 +239,17 @@ def test_stacking_and_flattening():
     trees = [{"a": torch.ones(2), "b": (1000, None)}] * 2
     assert_withstands([OBJECT], lambda: maps._stack_pytree(trees), repr, tensors(trees)[:1])
     assert_withstands([OBJECT], lambda: _C.map_flatten(maps.HOST, trees), repr, [*trees])
+
+
+def test_encoding_onnx_nodes():
+    nodes = tuple(random_model(0).graph)
+    watched = [*nodes, *(value for node in nodes for value in node.outputs)]
+
+    def encode():
+        keys = [_C.ir_node_key(IR_HOST, 20, node, {}) for node in nodes[:4]]
+        return keys, _C.ir_graph_nodes(IR_HOST, nodes, 0)
+
+    assert_withstands([MEMORY], encode, watched=watched)
 
 
 def test_making_a_host():

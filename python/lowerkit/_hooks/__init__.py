@@ -42,6 +42,7 @@ WATCHING = "--verify"
 _DEFAULT = "torch.onnx._internal.exporter"
 _SCRIPT = "torch.onnx._internal.torchscript_exporter"
 _FX_PASSES = "torch.onnx._internal.fx.passes"
+_IR = "onnx-ir 1.2"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
 
@@ -57,6 +58,7 @@ HOOKS = [
     Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),
     Hook("torch_onnx.type_promotion", f"{_FX_PASSES}.type_promotion", "onnx", "torch 2.13"),
     Hook("onnxscript.rule_filter", "onnxscript.rewriter._rewrite_rule", "onnx"),
+    Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),
