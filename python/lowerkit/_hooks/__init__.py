@@ -42,6 +42,8 @@ WATCHING = "--verify"
 _DEFAULT = "torch.onnx._internal.exporter"
 _SCRIPT = "torch.onnx._internal.torchscript_exporter"
 _FX_PASSES = "torch.onnx._internal.fx.passes"
+_FOLDER = "onnxscript.optimizer._constant_folding"
+_CONVERTER = "onnxscript.version_converter._version_converter"
 _IR = "onnx-ir 1.2"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
@@ -56,12 +58,16 @@ HOOKS = [
     Hook("torch_onnx.onnx_save", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.lowering_table", f"{_DEFAULT}._core", "onnx"),
     Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),
+    Hook("torch_onnx.program_scope", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.type_promotion", f"{_FX_PASSES}.type_promotion", "onnx", "torch 2.13"),
     Hook("torch_onnx.repeated_translations", f"{_DEFAULT}._core", "onnx", f"torch 2.13, {_IR}"),
     Hook("torch_onnx.node_metadata", f"{_DEFAULT}._core", "onnx", "torch 2.13"),
     Hook("onnxscript.rule_filter", "onnxscript.rewriter._rewrite_rule", "onnx"),
+    Hook("onnxscript.repeated_folds", _FOLDER, "onnx", f"onnxscript 0.7.2, {_IR}"),
+    Hook("onnxscript.opset_conversion", _CONVERTER, "onnx", f"onnxscript 0.7.2, {_IR}"),
     Hook("onnx_ir.operator_signatures", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
+    Hook("onnx_ir.unused_nodes", "onnx_ir.passes.common.unused_removal", "onnx", _IR),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),

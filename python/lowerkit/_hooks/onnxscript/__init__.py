@@ -1,1 +1,1 @@
-"""Hooks on onnxscript and onnx-ir, which the default exporter builds its model with."""
+"""Hooks on onnxscript, which lowers operators for the default exporter, and optimizes its model."""

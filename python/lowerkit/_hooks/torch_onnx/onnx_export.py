@@ -39,11 +39,12 @@ def install(host: ModuleType, patch: Patch) -> None:
         if is_ours:
             for text in deprecations:
                 host_warnings.warn(text, DeprecationWarning)
-            program.save_embedded(
-                program.Contents(exported.model),
-                lambda outline: outline.write(exported.model_proto.SerializeToString()),
-                f,
-            )
+            with export_scope():
+                program.save_embedded(
+                    program.Contents(exported.model),
+                    lambda outline: outline.write(exported.model_proto.SerializeToString()),
+                    f,
+                )
         # An export that ends in a save is one call for the target, and the save has counted it.
         (patch.count_call if is_ours or f is None else patch.count_step)()
         return exported
