@@ -32,7 +32,7 @@ LAYERS = [
     ["higher_order_ops"],
     ["arm", "nnapi", "onnx", "_verify"],
     ["_tracing", "_weights"],
-    ["_C", "_collector", "_extras", "_moved", "_wording", "errors", "settings"],
+    ["_C", "_collector", "_extras", "_frames", "_moved", "_wording", "errors", "settings"],
 ]
 C_LAYERS = [
     ["bindings"],

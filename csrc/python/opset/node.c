@@ -130,8 +130,8 @@ static bool infer_types(const lk_lowering *lowering, PyObject *node) {
     PyObject *infer = lk_get(lowering->host->core, "_jit_pass_onnx_node_shape_type_inference");
     PyObject *params = infer ? lk_get(lowering->context, "params_dict") : NULL;
     PyObject *opset = params ? lk_get(lowering->context, "opset") : NULL;
-    const bool ok =
-        opset && lk_succeeded(PyObject_CallFunctionObjArgs(infer, node, params, opset, NULL));
+    const bool ok = opset && lk_succeeded(PyObject_CallFunctionObjArgs(
+                                 lowering->host->call_inference, infer, node, params, opset, NULL));
     Py_XDECREF(infer);
     Py_XDECREF(params);
     Py_XDECREF(opset);

@@ -71,6 +71,7 @@ HOOKS = [
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_stacks", f"{_SCRIPT}.utils", f"onnx opset13 {WATCHING}"),
     Hook("torchscript.opset13_rules", "torch.onnx", "opset13"),
     Hook("torchscript.opset13_vector_norm", "torch.onnx", "opset13"),
     Hook("torchscript.opset13_nodes", "torch.onnx", "opset13"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from lowerkit._frames import as_if_direct
 from lowerkit._hooks.contract.chain import Rank
 from lowerkit._hooks.contract.patch import Patch, Stock
 from lowerkit._hooks.contract.phases import phase
@@ -47,6 +48,7 @@ def watch(
     """
 
     def serve(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        stock = as_if_direct(stock)
         export = None if exports.is_inside() else describe(stock, *args, **kwargs)
         if export is None:
             return stock(*args, **kwargs)

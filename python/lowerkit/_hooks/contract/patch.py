@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
+from lowerkit._frames import STAND_IN
 from lowerkit._hooks.contract import chain
 from lowerkit._hooks.contract.chain import ABSENT, Layer, Rank, Slot
 from lowerkit._hooks.tally import Tally
@@ -19,7 +20,10 @@ Serve = Callable[..., Any]
 def is_called_from(code: CodeType) -> bool:
     """Whether the host's function with this code made the call that a hook is serving."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("lowerkit._hooks."):
+    while frame is not None and (
+        frame.f_globals.get("__name__", "").startswith("lowerkit._hooks.")
+        or frame.f_code.co_name == STAND_IN
+    ):
         frame = frame.f_back
     return frame is not None and frame.f_code is code
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lowerkit._frames import as_if_direct
 from lowerkit._hooks.contract import Patch, Stock, require_mentions, this_thread
 from lowerkit.onnx._torchscript import weight_steps
 
@@ -15,6 +16,7 @@ def install(host: ModuleType, patch: Patch) -> None:
     require_mentions(host._export, [_DEDUPLICATE])
 
     def deduplicate(stock: Stock, *args: Any) -> Any:
+        stock = as_if_direct(stock)
         if this_thread.scope is None:
             return stock(*args)
         patch.count_step()

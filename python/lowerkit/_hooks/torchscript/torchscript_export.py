@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lowerkit._frames import as_if_direct
 from lowerkit._hooks.contract import (
     Patch,
     Stock,
@@ -46,7 +47,7 @@ def install(host: ModuleType, patch: Patch) -> None:
     export_code = inspect.unwrap(host._export).__code__
 
     def encode(stock: Stock, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        stubs = _stubs.get()
+        stock, stubs = as_if_direct(stock), _stubs.get()
         # A custom symbolic may encode a graph of its own.
         if stubs is None or not args or not is_called_from(export_code):
             return stock(graph, *args, **kwargs)
@@ -54,6 +55,7 @@ def install(host: ModuleType, patch: Patch) -> None:
             return stock(graph, weight_steps.stub_params(stubs, args[0]), *args[1:], **kwargs)
 
     def export(stock: Stock, model: Any, args: Any, f: Any, *options: Any, **named: Any) -> Any:
+        stock = as_if_direct(stock)
         if reason := _why_stock_must_export(host, f):
             patch.count_fallback(reason)
             with export_lock(), export_scope():

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from lowerkit._frames import as_if_direct
 from lowerkit._hooks.contract import Patch, Stock, require_mentions, this_thread
 from lowerkit.onnx._torchscript import weight_steps
 
@@ -18,6 +19,6 @@ def install(host: ModuleType, patch: Patch) -> None:
         if this_thread.scope is not None:
             params = weight_steps.params_for_shape_inference(graph, params)
             patch.count_step()
-        return stock(graph, params, *args)
+        return as_if_direct(stock)(graph, params, *args)
 
     patch.wrap(torch._C, _INFER_SHAPES, infer_shapes)

@@ -5,16 +5,19 @@ from typing import Any
 
 import torch
 from torch.onnx import errors
-from torch.onnx._internal.torchscript_exporter import symbolic_helper, symbolic_opset9
+from torch.onnx._internal.torchscript_exporter import jit_utils, symbolic_helper, symbolic_opset9
 from torch.onnx._internal.torchscript_exporter._globals import GLOBALS
 from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
 from lowerkit import _C
+from lowerkit._frames import caller_in
 from lowerkit.onnx._opset13 import control_flow, provenance
 from lowerkit.onnx._opset13.control_flow import Context, Value
 from lowerkit.onnx._torchscript.graph_walks import outputs_of
 
 Sizes = list[int | None]
+
+_INFER_NODE = "_jit_pass_onnx_node_shape_type_inference"
 
 
 def refusal(operator: str, cause: str, value: Value = None) -> Exception:
@@ -103,6 +106,8 @@ HOST_PARTS = {
     # The plain types come first in torch's list, and win over the quantized ones.
     "dtypes": {int(each.onnx_type()): each.dtype() for each in reversed(_SCALAR_TYPES)},
     "refusal": refusal,
+    # A warning of shape inference is then filed where stock's is.
+    "call_inference": caller_in(jit_utils._create_node, _INFER_NODE),
     "helpers": HELPERS,
 }
 HOST = _C.opset_host(HOST_PARTS)
