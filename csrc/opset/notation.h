@@ -111,6 +111,8 @@ extern const lk_procedure lk_unbind;
 /* The same in every run, whether or not inference has worked it out. */
 #define IS_FIXED(value) CALL("is_fixed", value)
 #define HAS_FIXED_SHAPE(value) CALL("has_fixed_shape", value)
+/* The node's module becomes an ONNX function, whose calls would all share one call's subgraphs. */
+#define IS_IN_A_FUNCTION TERM(CALL, .operands = TERMS(TEXT("is_in_a_function")))
 /* No node depends on the type that inference gives the result. */
 #define IS_ONLY_RETURNED NOT(WITHOUT(READERS(SOURCE_OUTPUT), TEXT("prim::Return")))
 #define IS_FLOATING(type) ONE_OF(type, T(FLOAT), T(DOUBLE), T(FLOAT16), T(BFLOAT16))
@@ -128,6 +130,8 @@ extern const lk_procedure lk_unbind;
 #define JOIN(...) EMIT("Concat", __VA_ARGS__, AXIS(N(0)))
 #define UNSQUEEZE(value, axis) EMIT("Unsqueeze", value, VECTOR(axis))
 #define SQUEEZE(value, axis) EMIT("Squeeze", value, VECTOR(axis))
+/* torch folds a Squeeze without axes to its input, so that a vector would stay one. */
+#define AS_SCALAR(single) EMIT("Reshape", single, CONST(EMPTY_LIST))
 /* A scalar index gives a scalar, and a vector gives a vector. */
 #define PICK(value, index) EMIT("Gather", value, index, AXIS(N(0)))
 #define RUNTIME_SIZE(value, index) PICK(EMIT("Shape", value), index)

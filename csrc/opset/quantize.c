@@ -45,7 +45,7 @@ static const lk_procedure round_trip = PROCEDURE(
 /* A scale or a zero point as floats that broadcast against `x`. */
 static const lk_procedure against = PROCEDURE(
     "against", TAKES(level, x, axis),
-    RULE("one for the tensor", UNKNOWN(axis), EMIT("Squeeze", CAST(level, T(FLOAT)))),
+    RULE("one for the tensor", UNKNOWN(axis), AS_SCALAR(CAST(level, T(FLOAT)))),
     RULE("an unknown rank", UNKNOWN(RANK(x)),
          REFUSE("with this range or zero point, the input's rank must be known at export", x)),
     RULE("one for each channel", OTHERWISE,

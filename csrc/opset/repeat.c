@@ -43,7 +43,7 @@ static const lk_procedure gather_repeats = PROCEDURE(
     "gather_repeats", TAKES(x, repeats, dim),
     RULE("one count for all", IS_SINGLE(repeats),
          LET(size, MULTIPLY(SIZE(x, dim), ITEM(AS_LIST(CONSTANT(repeats)), N(0)))),
-         LET(counts, EMIT("Squeeze", CAST(repeats, T(INT64)))),
+         LET(counts, AS_SCALAR(CAST(repeats, T(INT64)))),
          LET(total, EMIT("Mul", RUNTIME_SIZE(x, CONST(dim)), counts)),
          SHAPED(EMIT("Gather", x, EMIT("Div", COUNT_TO(total), EMIT("Max", counts, CONST(N(1)))),
                      AXIS(dim)),
@@ -108,7 +108,7 @@ static const lk_procedure repeat_along = PROCEDURE(
     /* That graph goes by the sizes that the input had before it was flattened. */
     RULE("a count for each of a dynamic number of slices, which is never 0",
          WHEN(SLICES_EXPAND, SPLITS_TO_SEQUENCE(x), ANY(NOT(flatten), EQUAL(RANK(x), N(1))),
-              ANY(POSITIVE(SIZE(x, dim)), LESS(N(1), SIZE(repeats, N(0))))),
+              ANY(POSITIVE(SIZE(x, dim)), LESS(N(1), SIZE(repeats, N(0)))), NOT(IS_IN_A_FUNCTION)),
          USE(expand_in_a_loop, x, repeats, dim, flatten)),
     RULE("any other input, flattened", flatten,
          USE(gather_repeats, SQUEEZE(EMIT("Flatten", x, AXIS(N(0))), N(0)), repeats, dim)),

@@ -142,11 +142,22 @@ static const lk_procedure tiled_sizes = PROCEDURE(
          LET(known, ADD(TIMES(SUBTRACT(N(0), extra), N(1)), known)),
          EACH(at, RANGE(N(0), LENGTH(target)), MULTIPLY(ITEM(target, at), ITEM(known, at)))));
 
+#define IS_TRACED_EMPTY(x)                                                                         \
+    ANY(CONTAINS(SIZES(x), N(0)), CONTAINS(SIZES(ITEM(SOURCE_INPUTS, N(0))), N(0)))
+
 /* `extra` is how many more repeats there are than dims. Stock's graph adds dims with a Reshape, and
  * inference then gives the result the input's rank, which misleads any node after it. */
 static const lk_procedure tile = PROCEDURE(
     "tile", TAKES(x, list, known, extra),
-    RULE("no new dims", ANY(LESS(extra, N(1)), ALL(UNKNOWN(RANK(x)), LESS(LENGTH(known), N(2)))),
+    /* onnxruntime checks the Reshape of the branch that is not taken, and a size of 0 fails it. */
+    RULE("no new dims, in a function or with fewer repeats than an empty tensor has dims",
+         WHEN(LESS(extra, N(1)), ANY(IS_IN_A_FUNCTION, ALL(LESS(extra, N(0)), IS_TRACED_EMPTY(x)))),
+         SHAPED(
+             EMIT("Tile", x, JOIN(CONST(TIMES(SUBTRACT(N(0), extra), N(1))), CAST(list, T(INT64)))),
+             x, USE(tiled_sizes, x, known, extra))),
+    RULE("no new dims",
+         ANY(LESS(extra, N(1)),
+             ALL(UNKNOWN(RANK(x)), LESS(LENGTH(known), N(2)), NOT(IS_IN_A_FUNCTION))),
          USE(typed, USE(tile_in_branches, x, list), x, USE(tiled_sizes, x, known, extra))),
     /* torch's shape inference would have Expand turn a size of 0 into 1. */
     RULE("new dims on a tensor that is always empty", WHEN(KNOWN(extra), CONTAINS(SIZES(x), N(0))),

@@ -177,6 +177,8 @@ MENDED = [
     traced("x.tile(2, 3)", (3,)),
     traced("x.tile(2, 1, 3)", (2, 0)),
     traced("x.tile(2, 2)", ("3a",), probed=False),
+    traced("x.repeat_interleave(torch.tensor([1]), 1)", ("2a", 4, 2)),
+    traced("x.repeat_interleave(torch.tensor([[1]])[0], 1)", ("2a", 4, "2b")),
     scripted(f"{ANY_RANK}; x.tile([2, 1, 2])", ("3a",)),
     traced("x.repeat_interleave(y, 0)", (2, "3a"), counts(2)),
     traced("x.repeat_interleave(y, 0)", (2, 0), counts(2)),
@@ -188,6 +190,13 @@ MENDED = [
     traced("torch.repeat_interleave(x, output_size=4)", Input((2,), int64, (2,))),
     traced("x.diagonal()", Input((4, 4), values=(1, -math.inf, math.nan))),
     traced("x.diagonal(-1, -1, 0)", Input(("3a", 2, "4b"), int64)),
+]
+
+# Stock's graph for some of these fails only with onnxruntime's optimizations on.
+EMPTY_TILES = [
+    traced(f"x.tile({repeats})", shape)
+    for repeats in ("2", "2, 3", "2, 1, 3", "2, 1, 3, 2")
+    for shape in ((3, 0, 1), (0, 2, 2), (2, 2, 0), ("3a", 0, 1), (3, "0a", 1), (3, "2a", 1))
 ]
 
 # Stock dies of SIGFPE on this one, so no test may run it there.

@@ -62,6 +62,15 @@ class Case:
         return {axis: int(axis.rstrip("abcn")) for axis in axes}
 
     @property
+    def options(self):
+        """Those that tell the exporter of the dynamic axes."""
+        axes = {
+            name: {at: f"n{size}" for at, size in enumerate(each.shape) if isinstance(size, str)}
+            for name, each in zip(self.names, self.inputs, strict=True)
+        }
+        return {"input_names": self.names, "dynamic_axes": axes}
+
+    @property
     def tolerance(self):
         """For a result that was computed in a narrower type than its own."""
         return 0.02 if "bfloat16" in self.code else 1e-6 if "fake_quantize" in self.code else 0.0
@@ -116,14 +125,8 @@ def export(case, **options):
         if case.scripted
         else Probed(function, case.probed)
     )
-    axes = {
-        name: {at: f"n{size}" for at, size in enumerate(each.shape) if isinstance(size, str)}
-        for name, each in zip(case.names, case.inputs, strict=True)
-    }
     arguments = case.arguments(case.traced_sizes)
-    return export_module(
-        module, arguments, case.opset, input_names=case.names, dynamic_axes=axes, **options
-    )
+    return export_module(module, arguments, case.opset, **case.options, **options)
 
 
 def load(model):

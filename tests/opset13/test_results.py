@@ -92,6 +92,13 @@ def test_a_tile_into_new_dims_loads_with_onnxruntimes_optimizations_on():
         assert_computes(traced_bytes(model, inputs, opset_version=13), model, inputs)
 
 
+@pytest.mark.parametrize("case", examples.EMPTY_TILES, ids=str)
+def test_a_tile_of_an_empty_tensor_runs_with_onnxruntimes_optimizations_on(case):
+    runner = onnxruntime.InferenceSession(ours(case))
+    for feed, expected in itertools.islice(oracle.runs(case), 4):
+        oracle.assert_computes(runner, feed, expected)
+
+
 @pytest.mark.parametrize(
     "counts", [lambda c: c, lambda c: c.flip(0).int(), lambda c: c * 0, lambda _: torch.arange(3)]
 )

@@ -98,7 +98,7 @@ def test_each_rule_is_reached_by_a_real_export(monkeypatch):
 
     monkeypatch.setattr(interpreter, "lower", lower)
     with lowerkit.patched("opset13"), layers.engine():
-        for case in examples.KEPT + examples.MENDED:
+        for case in examples.KEPT + examples.MENDED + examples.EMPTY_TILES[:1]:
             oracle.export(case)
         for case, _ in examples.REFUSED:
             with contextlib.suppress(torch.onnx.errors.SymbolicValueError):

@@ -1,24 +1,15 @@
 """Lowers the operators of opset 13 by rule tables in C, which mend stock's wrong graphs."""
 
-import functools
 import importlib
 from types import ModuleType
 from typing import Any
 
 from lowerkit import _C
-from lowerkit._hooks.contract import (
-    Patch,
-    Slot,
-    Stock,
-    UnknownHostError,
-    attribute,
-    require_fingerprint,
-    setting,
-)
-from lowerkit._hooks.torchscript import exporter_module
+from lowerkit._hooks.contract import Patch, Stock, attribute, require_fingerprint, setting
+from lowerkit._hooks.torchscript import exporter_module, wrap_symbolic
 from lowerkit._hooks.torchscript.opset13_vector_norm import VECTOR_NORM
 from lowerkit.onnx import symbolic_opset13
-from lowerkit.onnx._opset13 import provenance
+from lowerkit.onnx._opset13 import function_bodies, provenance
 
 _OPSET = 13
 _FINGERPRINTS = {"438ff78f72": "torch 2.9 to 2.10", "f4c3a41622": "torch 2.11 to 2.16"}
@@ -26,20 +17,12 @@ _FINGERPRINTS = {"438ff78f72": "torch 2.9 to 2.10", "f4c3a41622": "torch 2.11 to
 
 def _replace_symbolic(patch: Patch, operator: str) -> None:
     name = operator.removeprefix("aten::").replace("::", "_")
-    group = exporter_module("registration").registry.get_function_group(operator)
-    if group is None or not group._functions.in_base(_OPSET):
-        raise UnknownHostError(f"{operator} has no function of its own at opset {_OPSET}")
-    versions = group._functions
-    stock = versions._base[_OPSET]
 
     def serve(_: Stock, *args: Any, **kwargs: Any) -> Any:
         patch.count_call()
         return getattr(symbolic_opset13, name)(*args, **kwargs)
 
-    ours = patch.wrapper(stock, serve)
-    # Users' functions are overrides, which the registry keeps above its base.
-    set_base = functools.partial(versions.set_base, _OPSET)
-    patch.put(Slot((id(versions), _OPSET), lambda: versions._base[_OPSET], set_base), ours)
+    stock, ours = wrap_symbolic(patch, operator, _OPSET, serve)
     # Stock's helpers import from the first of these at each call, and users from the second.
     for module in (
         exporter_module("symbolic_opset13"),
@@ -47,6 +30,17 @@ def _replace_symbolic(patch: Patch, operator: str) -> None:
     ):
         if getattr(module, name, None) is stock:
             patch.put(attribute(module, name), ours)
+
+
+def _find_functions(stock: Stock, *args: Any, **kwargs: Any) -> Any:
+    classes = stock(*args, **kwargs)
+    function_bodies.classes.set(classes)
+    return classes
+
+
+def _forget_functions(stock: Stock) -> None:
+    function_bodies.classes.set(())
+    stock()
 
 
 def _optimize(stock: Stock, *args: Any, **kwargs: Any) -> Any:
@@ -61,4 +55,7 @@ def install(_: ModuleType, patch: Patch) -> None:
     for operator, *_rules in _C.opset_tables()[0]:
         if operator != VECTOR_NORM:
             _replace_symbolic(patch, operator)
-    patch.wrap(exporter_module("utils"), "_optimize_graph", _optimize)
+    utils = exporter_module("utils")
+    patch.wrap(utils, "_optimize_graph", _optimize)
+    patch.wrap(utils, "_setup_trace_module_map", _find_functions)
+    patch.wrap(utils, "_reset_trace_module_map", _forget_functions)

@@ -11,7 +11,7 @@ from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
 from lowerkit import _C
 from lowerkit._frames import caller_in
-from lowerkit.onnx._opset13 import control_flow, provenance
+from lowerkit.onnx._opset13 import control_flow, function_bodies, provenance
 from lowerkit.onnx._opset13.control_flow import Context, Value
 from lowerkit.onnx._torchscript.graph_walks import outputs_of
 
@@ -76,6 +76,7 @@ HELPERS: dict[str, Callable[..., Any]] = {
     "is_fixed": provenance.is_fixed,
     "has_fixed_shape": provenance.has_fixed_shape,
     "is_made_of_sizes": provenance.is_made_of_sizes,
+    "is_in_a_function": function_bodies.is_in_a_function,
     "size": _stock(symbolic_helper, "_size_helper"),
     "reshape": _stock(symbolic_helper, "_reshape_helper"),
     "repeat_each_alike": _stock(symbolic_helper, "_repeat_interleave_single_value_repeat_helper"),
