@@ -47,6 +47,14 @@ test: build .venv/has-test
 test-rounds: build .venv/has-test
 	LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
+# The long runs of the seeded random tests.
+.PHONY: sweep sweep-opset13
+sweep: sweep-opset13
+
+# Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
+sweep-opset13: build .venv/has-test
+	PYTHONPATH=tests $(PY) -m opset13.graphs $(ARGS)
+
 # The bindings' tests and the injected faults, on a copy of the package with a sanitized extension.
 # Python itself is not sanitized, so the run-time library must be loaded first, and the C++ one
 # with it, or torch's exceptions would stop it. The hosts leak at exit.

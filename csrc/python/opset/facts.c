@@ -256,6 +256,10 @@ static int needs_no_type(const lk_lowering *lowering, PyObject *value, PyObject 
 }
 
 FACT(shaped) {
+    PyObject *note = lowering->host->note_retyped;
+    if (!lk_succeeded(PyObject_CallFunctionObjArgs(note, lowering->context, NULL))) {
+        return NULL;
+    }
     const int settled =
         operands[2] == Py_None ? 1 : needs_no_type(lowering, operands[0], operands[2]);
     if (settled != 0) {

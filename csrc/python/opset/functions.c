@@ -15,6 +15,7 @@ static const lk_part host_parts[] = {
     LK_PART(lk_opset_host, promote_types, OBJECT),
     LK_PART(lk_opset_host, default_dtype, OBJECT),
     LK_PART(lk_opset_host, refusal, OBJECT),
+    LK_PART(lk_opset_host, note_retyped, OBJECT),
     LK_PART(lk_opset_host, call_inference, OBJECT),
     LK_PART(lk_opset_host, onnx_types, OBJECT),
     LK_PART(lk_opset_host, dtypes, OBJECT),

@@ -21,6 +21,7 @@ typedef struct {
     PyObject *promote_types;
     PyObject *default_dtype;
     PyObject *refusal;
+    PyObject *note_retyped;   /* (g): a rule has typed a value of the node that is being lowered */
     PyObject *call_inference; /* (function, arguments...) */
     /* Mappings. */
     PyObject *onnx_types; /* by dtype, and by torch's number for it */

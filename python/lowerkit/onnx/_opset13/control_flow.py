@@ -110,3 +110,13 @@ def pad_shape_if(g: Context, condition: Value, x: Value, shape: Value, surplus: 
         return then.op("Reshape", x, _after_ones(then, one, then.op("Abs", surplus), shape))
 
     return _change_if(g, condition, x, pad)
+
+
+def keep_unless_one(g: Context, x: Value, dim: int) -> Value:
+    """`x`, without the dim if its size is 1. The branch that keeps the rank comes first."""
+    size = g.op("Gather", g.op("Shape", x), _vector(g, [dim]), axis_i=0)
+    stays = g.op("Not", g.op("Equal", size, _vector(g, [1])))
+    result, (then, otherwise), _ = jit_utils.add_op_with_blocks(g, "If", stays, n_blocks=2)
+    then.block.registerOutput(then.op("Identity", x))
+    otherwise.block.registerOutput(otherwise.op("Squeeze", x, _vector(otherwise, [dim])))
+    return result.setType(x.type())

@@ -11,7 +11,7 @@ from torch.onnx._internal.torchscript_exporter._type_utils import JitScalarType
 
 from lowerkit import _C
 from lowerkit._frames import caller_in
-from lowerkit.onnx._opset13 import control_flow, function_bodies, provenance
+from lowerkit.onnx._opset13 import control_flow, function_bodies, lost_sizes, provenance
 from lowerkit.onnx._opset13.control_flow import Context, Value
 from lowerkit.onnx._torchscript.graph_walks import outputs_of
 
@@ -52,6 +52,9 @@ def _retype_unpacked(
                 if is_known and provenance.has_fixed_shape(g, whole):
                     continue
                 own[dim] = traced[dim] if is_known and sizes[dim] is not None else None
+                if (lost := lost_sizes.current.get()) is not None:
+                    lost.remember(piece)
+                    lost.note_retyped(node)
                 piece.setType(whole.type().with_sizes(own))
     return pieces
 
@@ -107,6 +110,7 @@ HOST_PARTS = {
     # The plain types come first in torch's list, and win over the quantized ones.
     "dtypes": {int(each.onnx_type()): each.dtype() for each in reversed(_SCALAR_TYPES)},
     "refusal": refusal,
+    "note_retyped": lost_sizes.note_retyped,
     # A warning of shape inference is then filed where stock's is.
     "call_inference": caller_in(jit_utils._create_node, _INFER_NODE),
     "helpers": HELPERS,
