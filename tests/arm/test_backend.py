@@ -57,12 +57,12 @@ def quantized(quantizer):
 
 @pytest.fixture
 def lowered_like_stock(monkeypatch):
-    def lower(model, inputs, partitioner):
+    def lower(model, inputs, partitioner, *more_hooks):
         before = copy.deepcopy(model.state_dict())
         expected = lowered(torch.export.export(model, inputs), partitioner)
         splices, splice = [], _C.tosa_splice
         monkeypatch.setattr(_C, "tosa_splice", lambda *a: splices.append(a[2]) or splice(*a))
-        with served_by("arm_nodes", "executorch_scope"):
+        with served_by("arm_nodes", "executorch_scope", *more_hooks):
             blobs, pte = lowered(torch.export.export(model, inputs), partitioner)
         assert (blobs, pte) == expected
         assert len(splices) == len(blobs)
@@ -90,7 +90,8 @@ def test_float32(lowered_like_stock, monkeypatch):
     monkeypatch.setattr(_folding, "to_numpy", lambda a: folds.append(a.shape) or to_numpy(a))
     body, inputs = network()
     model = Computed(lambda m, x: m.body(x) + m.w.permute(1, 0), body=body, w=torch.randn(32, 40))
-    [blob] = lowered_like_stock(model, inputs, "TOSA-1.0+FP")
+    hooks = ["arm_constant_folding"] + ["arm_conv_folding"] * has("executorch>=1.3")
+    [blob] = lowered_like_stock(model, inputs, "TOSA-1.0+FP", *hooks)
     assert (24, 3, 3, 8) in folds or not has("executorch>=1.3")  # 1.2 permutes as it serializes
     assert (40, 32) in folds
     assert_agrees(reference(blob, inputs[0].numpy()), model, inputs)

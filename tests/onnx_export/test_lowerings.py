@@ -9,6 +9,7 @@ import pytest
 import torch
 from onnxscript.function_libs.torch_lib import registration
 from onnxscript.rewriter import _matcher
+from torch._export import utils
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import lowerkit
@@ -163,3 +164,12 @@ def test_full_collections_wait_only_while_an_export_runs():
     assert seen[0][:2] == before[:2]
     assert seen[0][2] > 1_000_000
     assert gc.get_threshold() == before
+
+
+def test_composite_operators_are_looked_up_once_for_all_namespaces(monkeypatch):
+    look_ups = count_calls(monkeypatch, utils, "_materialize_cpp_cia_ops")
+    expected, by_stock = utils._collect_all_valid_cia_ops(), len(look_ups)
+    look_ups.clear()
+    with served_by("operator_scan"):
+        assert utils._collect_all_valid_cia_ops() == expected
+    assert len(look_ups) == 1 < by_stock
