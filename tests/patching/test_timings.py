@@ -51,6 +51,14 @@ def test_an_onnx_export_is_one_timing_with_its_phases_and_its_own_counts(finishe
     assert finished[1].served == {name: count for name, count in counts.items() if count}
 
 
+def test_the_phases_of_the_torchscript_exporter(finished, tmp_path):
+    with served_by("torchscript_phases"):
+        torch.onnx.export(Net(lambda: time.sleep(0.1)), X, tmp_path / "a.onnx", dynamo=False)
+    (timing,) = finished
+    assert list(timing.seconds) == ["torch.onnx.export(dynamo=False)", "tracing", "translation"]
+    assert timing.seconds["tracing"] >= 0.1
+
+
 def test_time_counts_for_the_innermost_phase(finished, monkeypatch):
     clock = iter([0, 1, 3, 7, 15, 31])
     with monkeypatch.context() as context:

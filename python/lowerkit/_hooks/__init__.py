@@ -69,6 +69,7 @@ HOOKS = [
     Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.unused_nodes", "onnx_ir.passes.common.unused_removal", "onnx", _IR),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_phases", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_stacks", f"{_SCRIPT}.utils", f"onnx opset13 {WATCHING}"),

@@ -28,13 +28,16 @@ def open_scope_in(
     patch.wrap(owner, name, serve, everywhere=everywhere)
 
 
-def mark_phase(patch: Patch, owner: Any, name: str, label: str) -> None:
-    """Each call of `owner.name` is a phase with this label."""
+def mark_phase(patch: Patch, owner: Any, name: str, label: str, *, direct: bool = False) -> None:
+    """Each call of `owner.name` is a phase with this label.
+
+    With `direct`, a warning that names the function's caller does not name a file of ours.
+    """
 
     def serve(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         with phase(label):
             patch.count_step()
-            return stock(*args, **kwargs)
+            return (as_if_direct(stock) if direct else stock)(*args, **kwargs)
 
     patch.wrap(owner, name, serve, rank=Rank.TIMES)
 
