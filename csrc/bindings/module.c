@@ -61,6 +61,7 @@ static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, (void *)lk_add_opset_area},
     {Py_mod_exec, (void *)lk_add_nnapi_area},
     {Py_mod_exec, (void *)lk_add_map_area},
+    {Py_mod_exec, (void *)lk_add_tracing_area},
     {0, NULL},
 };
 // clang-format on

@@ -7,5 +7,6 @@
 int lk_add_ir_area(PyObject *module);
 int lk_add_map_area(PyObject *module);
 int lk_add_opset_area(PyObject *module);
+int lk_add_tracing_area(PyObject *module);
 
 #endif

@@ -164,3 +164,40 @@ def map_rows(
 def map_stack(host: object, trees: tuple[Any, ...], /) -> Any: ...
 def map_flatten(host: object, tree: Any, /) -> tuple[list[Any], tuple[Any, ...]]:
     """The leaves and the layout."""
+
+def size_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of a SizeMethod, from the parts in csrc/python/tracing/sizes.c."""
+
+class SizeMethod:
+    """A method of SymNode that remembers what `stock` gave, for as long as an export lasts.
+
+    `kind` is a `Kind` of lowerkit._tracing.sizes. `operation` is what the tracer records for
+    arithmetic, or `bool` for a question whose answer is yes or no.
+    """
+
+    def __new__(
+        cls, host: object, stock: Callable[..., Any], kind: int, operation: object, /
+    ) -> SizeMethod: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+def key_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of call_key, from the parts in csrc/python/tracing/keys.c."""
+
+def call_key(
+    host: object,
+    interned: dict[Any, Any],
+    arguments: object,
+    env: Mapping[Any, Any] | None,
+    tracked: dict[Any, Any] | None,
+    /,
+) -> tuple[bytes | None, list[Any]]:
+    """The key of these nested arguments, and their operands, each once.
+
+    With `env`, nodes stand for their values in it. Without, the tensors are fake ones. If an
+    argument can have no key, the result is None and a list of that argument.
+    """
+
+def take_names(
+    namespace: object, used: set[str], counts: dict[str, int], bases: tuple[str, ...], /
+) -> Any:
+    """Takes the next name for each base in an FX namespace, and returns the last."""
