@@ -51,7 +51,19 @@ _ORT = "onnxruntime.transformers"
 HOOKS = [
     Hook("torch_export.capture_scope", "torch.export._trace", "export"),
     Hook("torch_export.decomposition_scope", "torch.export.exported_program", "export"),
-    Hook("torch_export.call_stacks", "torch.export._trace", "export"),
+    Hook("torch_export.call_stacks", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.sizes", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.fake_results", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.replay", "torch.export.exported_program", "export", since="torch 2.13"),
+    Hook("torch_export.size_nodes", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.snapshots", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.plain_arguments", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.lazy_code", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.node_sources", "torch.export._trace", "export", since="torch 2.13"),
+    Hook(
+        "torch_export.signature_maps", "torch.export.graph_signature", "export", since="torch 2.13"
+    ),
+    Hook("torch_export.unbacked_search", "torch.export._trace", "export", since="torch 2.13"),
     Hook("torch_export.operator_scan", "torch._export.utils", "export"),
     Hook("torch_onnx.onnx_export", f"{_DEFAULT}._compat", "onnx"),
     Hook("torch_onnx.onnx_phases", f"{_DEFAULT}._compat", "onnx"),

@@ -1,32 +1,54 @@
 """Reads the call stack that the tracer records for each node.
 
-Stock resolves the file, line and source text of about a hundred frames for each node, though
-nearly all are the same as for the node before.
+Stock resolves the file, line and source text of about a hundred frames for each node, keeps a
+handful, and formats those. Nearly always they are the same as for some earlier node.
 """
 
 import traceback
+from collections.abc import Callable
 from types import CodeType, FrameType
 
-
-class KnownFrames(dict[tuple[int, int], tuple[traceback.FrameSummary, CodeType]]):
-    """By a code's id and instruction. The code is kept, so that its id is not used again."""
+Filter = Callable[[traceback.StackSummary], traceback.StackSummary]
 
 
-class CallStack:
-    """Stands for torch's CapturedTraceback, of which the tracer wants only the summary."""
+class Summary(traceback.StackSummary):
+    """Frames that the tracer's filter has kept already."""
 
-    def __init__(self, innermost: FrameType | None, known: KnownFrames) -> None:
-        self._frames = traceback.StackSummary()
-        frame = innermost
+    text: list[str]
+
+    def format(self, **options: object) -> list[str]:
+        return self.text
+
+
+class Stacks:
+    """The stacks of one kind of tracer, whose filter judges each function by itself."""
+
+    def __init__(self) -> None:
+        # By the id of a function's code, which the list keeps from being used again.
+        self._is_kept: dict[int, bool] = {}
+        self._codes: list[CodeType] = []
+        self._summaries: dict[tuple[int, ...], Summary] = {}
+
+    def summary(self, innermost: FrameType | None, keep: Filter) -> Summary:
+        frames: list[FrameType] = []
+        places: list[int] = []
+        frame, is_kept = innermost, self._is_kept
         while frame is not None:
-            code = frame.f_code
-            place = id(code), frame.f_lasti
-            if place not in known:
-                summary = traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name)
-                known[place] = summary, code
-            self._frames.append(known[place][0])
+            code = id(frame.f_code)
+            if code not in is_kept:
+                self._codes.append(frame.f_code)
+                is_kept[code] = bool(keep(traceback.StackSummary([_resolve(frame)])))
+            if is_kept[code]:
+                frames.append(frame)
+                places += code, frame.f_lasti
             frame = frame.f_back
-        self._frames.reverse()
+        summary = self._summaries.get(key := tuple(places))
+        if summary is None:
+            summary = self._summaries[key] = Summary(map(_resolve, reversed(frames)))
+            summary.text = traceback.StackSummary.format(summary)
+        return summary
 
-    def summary(self) -> traceback.StackSummary:
-        return self._frames
+
+def _resolve(frame: FrameType) -> traceback.FrameSummary:
+    code = frame.f_code
+    return traceback.FrameSummary(code.co_filename, frame.f_lineno, code.co_name, lookup_line=False)

@@ -1,0 +1,29 @@
+"""Does not search each node's tensor for sizes that depend on data, when there are none."""
+
+from types import ModuleType
+from typing import Any
+
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental import symbolic_shapes
+
+from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
+
+_SEARCH = "_free_unbacked_symbols_with_path"
+
+
+def install(_: ModuleType, patch: Patch) -> None:
+    require_fingerprint(
+        symbolic_shapes, [_SEARCH], {"e1621e2264": "torch 2.13", "f42a838845": "torch 2.14 to 2.16"}
+    )
+
+    def build(stock: Stock) -> Stock:
+        def search(value: Any, *args: Any, **kwargs: Any) -> Any:
+            is_futile = type(value) is FakeTensor and not kwargs.get("pending", True)
+            if is_futile and this_thread.scope is not None:
+                patch.count_step()
+                return {}
+            return stock(value, *args, **kwargs)
+
+        return search
+
+    patch.layer(symbolic_shapes, _SEARCH, build)

@@ -1,0 +1,70 @@
+"""Finds, before a graph runs, which of its values may be written to or returned.
+
+The answers err on the safe side: a call may share memory with its inputs, and write to them,
+unless torch's schema says that it does not.
+"""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+_BUILT_IN = frozenset(["aten", "prims"])
+NEVER = -1
+
+
+def is_built_in(target: Any) -> bool:
+    """Whether it is one of torch's own operators, whose schema can be trusted."""
+    return type(target) is torch._ops.OpOverload and target.namespace in _BUILT_IN
+
+
+@functools.cache
+def _written_arguments(target: Any) -> tuple[tuple[int, str], ...]:
+    # Unlike the schema itself, this knows that batch norm updates its statistics.
+    info = torch._C._SchemaInfo(target._schema)
+    arguments = enumerate(target._schema.arguments)
+    return tuple((at, arg.name) for at, arg in arguments if info.is_mutable(arg.name))
+
+
+@functools.cache
+def _may_alias(target: Any) -> bool:
+    return bool(
+        any(result.alias_info is not None for result in target._schema.returns)
+        or (torch._C._dispatch_has_kernel(target.name()) and target._can_decompose())
+    )
+
+
+def _written_by(node: Node) -> list[Node]:
+    if not node.op.startswith("call") or node.target is operator.getitem:
+        return []
+    if not is_built_in(node.target):
+        return list(node.all_input_nodes)
+    written: list[Node] = []
+    for at, name in _written_arguments(node.target):
+        map_arg(node.args[at] if at < len(node.args) else node.kwargs.get(name), written.append)
+    return written
+
+
+class Writes:
+    """Nodes count from 0 in the graph's order."""
+
+    def __init__(self, graph: Graph) -> None:
+        # For a node, the last one that may write to its result or to a view of that.
+        self.last: dict[Node, int] = {}
+        self.returned: set[Node] = set()
+        last = self.last
+        for position, node in zip(
+            range(len(graph.nodes) - 1, -1, -1), reversed(graph.nodes), strict=True
+        ):
+            for source in _written_by(node):
+                last[source] = max(last.get(source, NEVER), position)
+            is_returned = node.op == "output" or node in self.returned
+            if not (is_returned or node in last):
+                continue
+            if not is_built_in(node.target) or _may_alias(node.target):
+                for source in node.all_input_nodes:
+                    last[source] = max(last.get(source, NEVER), last.get(node, NEVER))
+                    if is_returned:
+                        self.returned.add(source)
