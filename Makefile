@@ -40,7 +40,7 @@ UNSANITIZED := above_4_gib or above_2_gb or leak_no_objects or even_imported or 
 demo: build $(if $(MODEL),.venv/has-hub)
 	$(PY) -m benchmarks.demo $(MODEL) $(ARGS)
 
-test: build .venv/has-test
+test: build .venv/has-test .venv/has-hub
 	$(PY) -m pytest -n 2 --dist worksteal $(ARGS)
 
 # The leak tests, with all of their rounds.
@@ -48,8 +48,12 @@ test-rounds: build .venv/has-test
 	LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
 # The long runs of the seeded random tests.
-.PHONY: sweep sweep-opset13
-sweep: sweep-opset13
+.PHONY: sweep sweep-export sweep-opset13
+sweep: sweep-export sweep-opset13
+
+# Every sample, architecture and random graph, of which `make test` takes a few.
+sweep-export: build .venv/has-test .venv/has-hub
+	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal tests/export $(ARGS)
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
 sweep-opset13: build .venv/has-test
