@@ -83,6 +83,32 @@ def test_what_may_not_repeat_goes_to_stock_for_that_node_alone(reason):
     assert outcome.replayed >= 2 * LAYERS
 
 
+def test_reading_a_tensor_counts_as_in_stock():
+    """A size's node is named after the last read before it, and after how many there have been."""
+    reads = ["shape", "layout", "dtype", "device", "requires_grad", "is_nested", "is_quantized"]
+    reads += [
+        "stride",
+        "numel",
+        "storage_offset",
+        "size",
+        "dim",
+        "is_contiguous",
+        "untyped_storage",
+    ]
+
+    def compute(_, x):
+        rows, results = x.shape[0], []
+        for at, name in enumerate(reads):
+            if callable(member := getattr(x, name)):
+                member()
+            results.append((rows + at + 1) * x)
+        return results
+
+    captured = check(Function(compute), is_dynamic=True).programs[0]
+    named = {node.meta.get("torch_fn", "  ")[1] for node in captured.graph.nodes}
+    assert {"method-wrapper.__get__", "method_descriptor.numel"} <= named
+
+
 def test_effects_keep_their_order():
     def layer(_, x):
         torch.ops.aten._print("layer")

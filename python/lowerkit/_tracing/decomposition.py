@@ -208,6 +208,8 @@ class Pass:
         reason = None
         if stock_call.wrote_shared_memory:
             reason = "a write to shared memory"
+        elif stock_call.enlarged_storage:
+            reason = "a view past the end of its storage"
         elif recording.spoiled is not None:
             reason = recording.spoiled
         elif is_steady:

@@ -16,6 +16,7 @@ from lowerkit._tracing.fakes import FakeMaker, Storage, copy_of_size
 from lowerkit._tracing.keys import key_writer
 from lowerkit._tracing.layouts import Geometry, UnrepeatableError
 from lowerkit._tracing.plans import Register
+from lowerkit._tracing.premises import Premises
 from lowerkit._tracing.sizes import SizeTable, proxy_mode
 
 # torch's cache passes over this operator, which ends each `linear` on a batch. It only views its
@@ -50,6 +51,7 @@ class FakeResults:
         self._mode, self._sizes, self._count = mode, sizes, count
         self._maker = FakeMaker(mode)
         self._key_of = key_writer()
+        self._premises = Premises(mode.shape_env, sizes)
         # With each result, the objects that its key names by address.
         self._results: dict[tuple[Any, ...], tuple[_Result | None, Any, Any]] = {}
 
@@ -59,29 +61,35 @@ class FakeResults:
         if arguments is None or proxy_mode() is not None:
             return stock(mode, func, types, args, kwargs)
         surroundings = self._surroundings(func, args)
-        key = arguments, id(func), surroundings
+        premises = self._premises.of(arguments, operands)
+        key = arguments, id(func), premises, surroundings
         if (known := self._results.get(key)) is not None:
             if known[0] is None:
                 return stock(mode, func, types, args, kwargs)
             self._count()
             return self._give(known[0], operands)
-        hits, misses, bypasses = _cache_counts()
+        (hits, misses, bypasses), before = _cache_counts(), (self._state(), surroundings)
         result = stock(mode, func, types, args, kwargs)
         counts = _cache_counts()
-        if counts[1] == misses and surroundings == self._surroundings(func, args):
+        if counts[1] == misses and before == (self._state(), self._surroundings(func, args)):
             repeats = counts == (hits + 1, misses, bypasses) or func is _UNSAFE_VIEW
+            # A view can enlarge its argument's storage.
+            repeats &= self._key_of((args, kwargs), None, None)[0] == arguments
             settings = mode.shape_env and mode.shape_env.settings
             self._results[key] = self._learn(result, operands) if repeats else None, func, settings
         return result
 
+    def _state(self) -> Any:
+        return self._mode.shape_env and self._sizes.state(self._mode.shape_env)
+
     def _surroundings(self, func: Any, args: Any) -> tuple[Any, ...]:
-        """All but the arguments that a result depends on."""
+        """All else that a result depends on."""
         shape_env, computed = self._mode.shape_env, None
         if func is _UNSAFE_VIEW:
             args[0].numel()  # each view begins with this
             computed = layouts.read_geometry(args[0], [], self._sizes).answered
         return (
-            shape_env and (id(shape_env.settings), self._sizes.state(shape_env)),
+            shape_env and id(shape_env.settings),
             torch.get_default_dtype(),
             torch._C._get_default_device(),
             torch.is_inference_mode_enabled(),

@@ -7,6 +7,7 @@ import torch
 
 from lowerkit._tracing.fakes import FakeMaker
 from lowerkit._tracing.keys import key_writer
+from lowerkit._tracing.premises import Premises
 from lowerkit._tracing.sizes import SizeTable, proxy_mode
 
 _detach = torch.ops.aten.detach.default._op
@@ -17,6 +18,7 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._makers: dict[Any, FakeMaker] = {}
+        self._premises: dict[Any, Premises] = {}
         self._key_of = key_writer()
         self._descriptions: dict[tuple[Any, ...], Any] = {}
 
@@ -29,11 +31,12 @@ class Snapshots:
 
     def description(self, fake: Any, describe: Callable[[Any], Any], sizes: SizeTable) -> Any:
         """To find the memory format, torch multiplies and compares all sizes and strides."""
-        layout, _ = self._key_of(fake, None, None)
-        shape_env = fake.fake_mode.shape_env
+        layout, operands = self._key_of(fake, None, None)
         if layout is None or fake.is_quantized or proxy_mode() is not None:
             return describe(fake)
-        key = layout, shape_env and sizes.state(shape_env)
+        if (mode := fake.fake_mode) not in self._premises:
+            self._premises[mode] = Premises(mode.shape_env, sizes)
+        key = layout, self._premises[mode].of(layout, operands)
         known = self._descriptions.get(key)
         if known is None:
             known = self._descriptions[key] = describe(fake)

@@ -53,6 +53,7 @@ class StockCall:
         # The arguments that the call has changed, and whether it has written to each.
         self.changes: list[tuple[Value, bool]] = []
         self.wrote_shared_memory = False
+        self.enlarged_storage = False
 
     def run(
         self,
@@ -106,6 +107,8 @@ class StockCall:
                 self.wrote_shared_memory = True
             self._tensors.read(value, self.known.storages)
             self.known.add(value)
+            if not is_renewed and (old := before.shown[0]) and value.layout:
+                self.enlarged_storage |= old.storage_size != value.layout.storage_size
             if writes[value] or _shown(value) != before.shown:
                 self.changes.append((value, bool(writes[value])))
                 if not writes[value] and value.node is not before.shown[-1] and not is_renewed:

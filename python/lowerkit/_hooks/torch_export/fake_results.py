@@ -8,6 +8,7 @@ from torch._subclasses import fake_tensor
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
 from lowerkit._tracing.fake_results import FakeResults
+from lowerkit._tracing.layouts import is_overheard
 from lowerkit._tracing.sizes import SizeTable, is_served
 
 _KNOWN_CODE = (
@@ -42,6 +43,7 @@ def install(_: ModuleType, patch: Patch) -> None:
                 or type(func) is not torch._ops.OpOverload
                 or mode.cache_crosscheck_enabled
                 or not is_served()
+                or is_overheard()
             ):
                 return stock(mode, func, types, args, kwargs)
             tables = scope[_ByMode]

@@ -7,6 +7,7 @@ import torch
 from torch.fx.experimental import proxy_tensor
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
+from lowerkit._tracing.layouts import is_overheard
 from lowerkit._tracing.size_nodes import SizeNodes
 
 _RESTATED = (
@@ -45,17 +46,20 @@ def install(_: ModuleType, patch: Patch) -> None:
 
     def track_tensor(stock: Stock) -> Stock:
         def track(tensor: Any, proxy: Any, *, constant: Any, tracer: Any) -> None:
-            is_dense = tensor.layout is torch.strided and not tensor.is_nested
+            is_ours = this_thread.scope is not None and isinstance(
+                tracer, proxy_tensor.PythonKeyTracer
+            )
+            if is_ours and type(tracer.symnode_tracker) is not SizeNodes:
+                tracer.symnode_tracker = SizeNodes(tracer)
             if (
-                this_thread.scope is None
-                or not is_dense
-                or not isinstance(tracer, proxy_tensor.PythonKeyTracer)
+                not is_ours
+                or is_overheard()
+                or tensor.layout is not torch.strided
+                or tensor.is_nested
             ):
                 stock(tensor, proxy, constant=constant, tracer=tracer)
                 return
             patch.count_step()
-            if type(tracer.symnode_tracker) is not SizeNodes:
-                tracer.symnode_tracker = SizeNodes(tracer)
             tracer.symnode_tracker.track_dimensions(tensor, proxy.node)
             proxy_tensor.set_proxy_slot(tensor, tracer, proxy_tensor._ProxyTensor(proxy, constant))
 

@@ -10,6 +10,7 @@ from torch.fx.experimental import proxy_tensor
 from torch.fx.passes import shape_prop
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
+from lowerkit._tracing.layouts import is_overheard
 from lowerkit._tracing.sizes import SizeTable, is_served
 from lowerkit._tracing.snapshots import Snapshots
 
@@ -33,6 +34,7 @@ def install(_: ModuleType, patch: Patch) -> None:
             scope = this_thread.scope
             if (
                 scope is None
+                or is_overheard()
                 or type(fake) is not FakeTensor
                 or fake.layout is not torch.strided
                 or fake.real_tensor is not None
@@ -46,7 +48,7 @@ def install(_: ModuleType, patch: Patch) -> None:
     def describe(stock: Stock) -> Stock:
         def description(fake: Any) -> Any:
             scope = this_thread.scope
-            if scope is None or type(fake) is not FakeTensor or not is_served():
+            if scope is None or is_overheard() or type(fake) is not FakeTensor or not is_served():
                 return stock(fake)
             patch.count_step()
             return scope[Snapshots].description(fake, stock, scope[SizeTable])

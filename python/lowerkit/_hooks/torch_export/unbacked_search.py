@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental import symbolic_shapes
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
+from lowerkit._tracing.layouts import is_overheard
 
 _SEARCH = "_free_unbacked_symbols_with_path"
 
@@ -19,7 +20,7 @@ def install(_: ModuleType, patch: Patch) -> None:
     def build(stock: Stock) -> Stock:
         def search(value: Any, *args: Any, **kwargs: Any) -> Any:
             is_futile = type(value) is FakeTensor and not kwargs.get("pending", True)
-            if is_futile and this_thread.scope is not None:
+            if is_futile and this_thread.scope is not None and not is_overheard():
                 patch.count_step()
                 return {}
             return stock(value, *args, **kwargs)
