@@ -115,7 +115,7 @@ portability: build/windows/core.dll .venv/has-lint
 	@$(CC) $(C_FLAGS) -U_DEFAULT_SOURCE -U__linux__ -D_POSIX_C_SOURCE=200809L -fsyntax-only \
 		$(filter-out csrc/opset/% csrc/tensor/kernels/%,$(C_CORE))
 	@! grep -r '#include <' csrc/bindings csrc/python | \
-		grep -vE '<(Python|numpy/.*|std.*|string|errno|math)\.h>'
+		grep -vE '<(Python|structmember|numpy/.*|std.*|string|errno|float|math)\.h>'
 	$(PY) -m mypy --platform win32 --cache-dir .mypy_cache/win32
 
 lint: .venv/has-lint $(C_SOURCES:%.c=build/lint/%.o)

@@ -9,6 +9,8 @@ import itertools
 import os
 import sys
 
+from onnx_ir.serde import SerdeError
+
 from lowerkit import _C
 
 
@@ -34,6 +36,8 @@ _allocated_bytes.restype = ctypes.c_size_t
 
 
 def _is_due_to(error, fault):
+    while isinstance(error, SerdeError):  # onnx_ir wraps each error of its serializer
+        error = error.__cause__
     if fault in _ALLOCATIONS:
         return isinstance(error, MemoryError)
     return isinstance(error, OSError) and error.errno in _ERRNOS.get(fault, ())

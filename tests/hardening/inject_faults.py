@@ -9,12 +9,15 @@ import pytest
 import torch
 import tosa_serializer
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.onnx._internal.torchscript_exporter import jit_utils
 
 import lowerkit
 from hardening.faults import FAILED, Fault, sweep
 from hardening.savers import SAVERS
 from lowerkit import _C
+from lowerkit._hooks.contract import export_scope
+from lowerkit._tracing.keys import key_writer
 from lowerkit._weights import stream
 from lowerkit.arm import serializer
 from lowerkit.higher_order_ops import map as maps
@@ -250,6 +253,33 @@ def test_encoding_onnx_nodes():
         return keys, _C.ir_graph_nodes(IR_HOST, nodes, 0)
 
     assert_withstands([MEMORY], encode, watched=watched)
+
+
+def test_the_key_of_a_call():
+    """It outgrows the words and the operands that the writer holds in line."""
+    with torch._subclasses.FakeTensorMode():
+        many = [torch.empty(1), 2**70, "name", *[1000] * 300]
+    key_of = key_writer()
+    assert_withstands([OBJECT], lambda: key_of(many, None, None)[0], watched=many)
+
+
+def test_taking_names():
+    def take():
+        names = torch.fx.graph._Namespace()
+        return _C.take_names(names, names._used_names, names._base_count, ("mul",) * 3)
+
+    assert_withstands([OBJECT], take)
+
+
+def test_arithmetic_on_sizes():
+    import torch.export._trace
+
+    mode = torch._subclasses.FakeTensorMode(shape_env=ShapeEnv())
+    rows, columns = (s.node for s in mode.from_tensor(torch.ones(2, 3), static_shapes=False).shape)
+    with lowerkit.patched("export"), export_scope():
+        assert_withstands(
+            [OBJECT], lambda: rows.mul(columns), lambda size: size._expr, [rows, columns]
+        )
 
 
 def test_making_a_host():

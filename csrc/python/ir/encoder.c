@@ -28,7 +28,8 @@ static bool append(lk_buffer *buffer, const void *data, size_t size) {
 
 /* An object that cannot be read is not plain. onnx_ir will meet the same error, and report it. */
 static bool declined(void) {
-    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) {
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception) &&
+        !PyErr_ExceptionMatches(PyExc_MemoryError)) {
         PyErr_Clear();
     }
     return false;
