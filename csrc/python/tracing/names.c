@@ -1,6 +1,21 @@
 /* Takes names in an FX graph's namespace, as making nodes would. */
 #include "python/tracing/tracing.h"
 
+/* PyUnicode_FromFormat is slower than Python's own formatting. */
+static PyObject *numbered(PyObject *base, size_t number) {
+    char text[3 * sizeof number + 1];
+    size_t start = sizeof text;
+    do {
+        text[--start] = (char)('0' + number % 10);
+        number /= 10;
+    } while (number);
+    text[--start] = '_';
+    PyObject *suffix = PyUnicode_FromStringAndSize(text + start, (Py_ssize_t)(sizeof text - start));
+    PyObject *name = suffix ? PyUnicode_Concat(base, suffix) : NULL;
+    Py_XDECREF(suffix);
+    return name;
+}
+
 /* The first of base_1, base_2 and so on that is free and comes after the last that was given. */
 static PyObject *take_numbered(PyObject *used, PyObject *counts, PyObject *base) {
     PyObject *last = PyDict_GetItemWithError(counts, base);
@@ -9,7 +24,7 @@ static PyObject *take_numbered(PyObject *used, PyObject *counts, PyObject *base)
     int is_used = PyErr_Occurred() ? -1 : 1;
     while (is_used > 0 && number < PY_SSIZE_T_MAX) {
         Py_XDECREF(name);
-        name = PyUnicode_FromFormat("%U_%zd", base, ++number);
+        name = numbered(base, (size_t)++number);
         is_used = name ? PySet_Contains(used, name) : -1;
     }
     if (is_used > 0) {

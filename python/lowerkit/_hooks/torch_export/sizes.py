@@ -9,6 +9,7 @@ from torch.fx.experimental import proxy_tensor, sym_node, symbolic_shapes
 
 from lowerkit import _C
 from lowerkit._hooks.contract import Patch, Stock, attribute, require_fingerprint, this_thread
+from lowerkit._hooks.tally import Tally
 from lowerkit._tracing.sizes import Kind, SizeTable, proxy_mode
 
 # SymNode's methods, each with the name of the operation that the tracer records for it.
@@ -58,7 +59,7 @@ def install(_: ModuleType, patch: Patch) -> None:
             "sym_node": node,
             "method_type": MethodType,
             "this_thread": this_thread,
-            "table_class": _counted_table(patch),
+            "table_class": _counted_table(patch.tally),
             "proxy_mode": proxy_mode,
             "true_": sympy.true,
             "false_": sympy.false,
@@ -88,11 +89,14 @@ def install(_: ModuleType, patch: Patch) -> None:
     patch.wrap(symbolic_shapes.ShapeEnv, "_update_var_to_range", update_range)
 
 
-def _counted_table(patch: Patch) -> Any:
-    """Finds this export's table. The scope remembers what it gives, so it counts each export."""
+def _counted_table(tally: Tally) -> Any:
+    """Finds this export's table. The scope remembers what it gives, so it counts each export.
+
+    C keeps the function where the collector cannot see it, so it must not refer to the patch.
+    """
 
     def table() -> SizeTable:
-        patch.count_step()
+        tally.calls += 1
         assert this_thread.scope is not None
         return this_thread.scope.table(SizeTable)
 
