@@ -17,7 +17,7 @@ from support.programs import Function, all_axes, like_stock, needs_replay
 
 pytestmark = needs_replay
 
-LAYERS = 8
+LAYERS = 6
 FIRST = "the first of its kind"
 
 

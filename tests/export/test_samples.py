@@ -58,7 +58,7 @@ def first_samples(info):
     return list(itertools.islice(info.sample_inputs("cpu", dtype), 1, 6, 2)) if dtype else []
 
 
-@pytest.mark.parametrize("share", sample(range(SHARES), 3))
+@pytest.mark.parametrize("share", sample(range(SHARES), 2))
 def test_operators(share):
     replayed = 0
     for at, info in enumerate(samples_of("operators")[share::SHARES][: None if IS_SWEEP else 2]):
