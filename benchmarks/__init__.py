@@ -2,6 +2,7 @@
 
 SUITES = (
     "first_export",
+    "tracing_loops",
     "startup",
     "kernels",
     "torchscript",
