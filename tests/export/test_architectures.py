@@ -77,6 +77,7 @@ def test_an_architecture_gives_stocks_programs(name, kind):
         axes = {0: auto, 1: auto}
     model = Function(lambda m, named: m.net(**named)[0], net=network(name))
     shapes = ((dict.fromkeys(inputs, axes),),) if kind == "dynamic" else None
-    outcome = like_stock(model, (inputs,), dynamic_shapes=shapes)
+    table = dict if name == "gpt2" else None  # with the default one, stock fails on a view
+    outcome = like_stock(model, (inputs,), dynamic_shapes=shapes, table=table)
     print(outcome.replayed, outcome.left)
     assert outcome.replayed > 50

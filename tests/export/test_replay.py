@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
 
 import lowerkit
@@ -49,6 +50,7 @@ REPLAYED = {
     "in place": lambda m, x: (x * 2).add_(x).relu_(),
     "a layer after a write": lambda m, x: m.linear(x.relu_()),
     "several results": lambda m, x: torch.cat(x.split(2, -1)[::-1], -1) + x.max(1, True)[0],
+    "a decomposition that annotates": lambda m, x: functional.mish(x),
     "sizes as numbers": lambda m, x: x * x.shape[1] / x.numel(),
 }
 
@@ -66,7 +68,21 @@ def write_through_a_view(_, x):
     return x
 
 
+def fill_through_views(_, x):
+    padded = functional.pad(x, (1, 1), "circular").cos()
+    square = padded[0, :, 1:].clone()
+    square[0].zero_()
+    return padded[..., 2:] + square.fill_diagonal_(1).sum()
+
+
+def annotated(_, x):
+    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate({"stage": 1}):
+        return functional.mish(x)
+
+
 LEFT = {
+    "a tensor that has yet to see a write": fill_through_views,
+    "an annotation inside another": annotated,
     "a size depends on data": lambda _, x: x + x.nonzero().sum(),
     "a custom operator": lambda _, x: halve(x),
     "a higher-order operator": lambda _, x: torch.cond(x.sum() > 0, torch.cos, torch.exp, (x,)),
@@ -79,7 +95,7 @@ LEFT = {
 def test_what_may_not_repeat_goes_to_stock_for_that_node_alone(reason):
     layer = LEFT[reason]
     outcome = check(stack(lambda m, x: layer(m, x).cos().tanh()))
-    assert outcome.left[reason] >= LAYERS
+    assert outcome.left.get(reason, 0) >= LAYERS, outcome.left
     assert outcome.replayed >= 2 * LAYERS
 
 

@@ -90,10 +90,10 @@ def test_modules(share):
     assert replayed
 
 
-@pytest.mark.parametrize("share", sample(range(8), 1))
+@pytest.mark.parametrize("share", sample(range(4), 1))
 def test_higher_order_operators(share):
     replayed = 0
-    for info in samples_of("higher-order")[share::8][: None if IS_SWEEP else 1]:
+    for info in samples_of("higher-order")[share::4][: None if IS_SWEEP else 1]:
         for case in itertools.islice(info.sample_inputs("cpu", torch.float32), 1):
             inputs = case.input if isinstance(case.input, tuple) else (case.input,)
             print(info.name)

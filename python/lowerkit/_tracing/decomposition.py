@@ -143,7 +143,8 @@ class Pass:
         arguments, operands = self._key_of((node.args, node.kwargs), self._interpreter.env, tracked)
         if arguments is None:
             raise UnrepeatableError(why_unkeyable(*operands))
-        return _Call((node.target, node.meta.get("original_aten"), arguments), operands)
+        annotated = tuple(node.meta["custom"] or ()) if "custom" in node.meta else None
+        return _Call((node.target, node.meta.get("original_aten"), annotated, arguments), operands)
 
     def _misfit(self, plan: Plan, node: Node, operands: list[Any]) -> str | None:
         """A value that we make is not tied to its relatives, so none may be written to."""

@@ -36,7 +36,7 @@ def key_writer() -> Any:
 
 def why_unkeyable(argument: Any) -> str:
     if type(argument) is Value:
-        stale = "a view of a tensor that has been written to"
+        stale = "a tensor that has yet to see a write"
         return argument.family.unkeyable or (argument.reason if argument.layout is None else stale)
     if isinstance(argument, torch.Tensor):
         return "a tensor subclass or a constant"

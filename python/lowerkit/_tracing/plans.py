@@ -49,6 +49,18 @@ class SetRenewedView(NamedTuple):
         fx_traceback.current_replay_node = None if self.node is None else registers[self.node]
 
 
+class SetAnnotation(NamedTuple):
+    """Later nodes have this `meta["custom"]`. A decomposition that Dynamo skips adds one."""
+
+    annotation: dict[str, Any] | None
+
+    def run(self, registers: Registers, size_nodes: SizeNodes) -> None:
+        meta = fx_traceback.get_current_meta()
+        meta.pop("custom", None)
+        if self.annotation is not None:
+            meta["custom"] = self.annotation
+
+
 class TakeNames(NamedTuple):
     """For size nodes that nothing can ever use."""
 
@@ -107,7 +119,8 @@ class MakeNode(NamedTuple):
         )
 
 
-Step = SetOrigin | SetRenewedView | TakeNames | TrackSize | NameSize | NeedSize | UseSize | MakeNode
+_Setting = SetOrigin | SetRenewedView | SetAnnotation
+Step = _Setting | TakeNames | TrackSize | NameSize | NeedSize | UseSize | MakeNode
 
 
 @dataclass(slots=True)

@@ -23,14 +23,26 @@ from lowerkit._tracing.values import Tensors, Value, fake_of
 from lowerkit._tracing.writes import is_built_in
 
 _NO_ORIGIN = object()
+_PASSING_META = frozenset(["original_aten", "from_node", "custom"])
 _RESULT_META = frozenset(["val", "tensor_meta"])
 _ARGUMENT_TYPES = (int, float, str, type(None), torch.dtype, torch.device, torch.layout)
 
 
-def _origin() -> tuple[Any, Node | None]:
-    """The operator that is being decomposed, and the node of the view that is being made again."""
-    operator = fx_traceback.get_current_meta().get("original_aten", _NO_ORIGIN)
-    return operator, fx_traceback.get_current_replay_node()
+class _Origin(NamedTuple):
+    """What a decomposition can change in the meta of the nodes that it makes."""
+
+    operator: Any  # that is being decomposed
+    view: Node | None  # that is being made again
+    annotation: dict[str, Any] | None  # for a call that has none of its own
+
+
+def _is_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+    """Values may be tensors, which `==` cannot compare."""
+    return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
+
+
+def _lasting(meta: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in meta.items() if key not in _PASSING_META}
 
 
 class _Event(NamedTuple):
@@ -50,7 +62,19 @@ class Recording:
         self.events: list[_Event] = []
         self.spoiled: str | None = None
         self.first_origin: Any = _NO_ORIGIN
+        self._call_meta: dict[str, Any] = {}
         self._names_accounted_for = 0
+
+    def _origin(self) -> _Origin:
+        meta = fx_traceback.get_current_meta()
+        if not _is_same(_lasting(meta), _lasting(self._call_meta)):
+            self.spoil("a step that we do not know")
+        is_annotated = "custom" in meta and "custom" not in self._call_meta
+        return _Origin(
+            meta.get("original_aten", _NO_ORIGIN),
+            fx_traceback.get_current_replay_node(),
+            dict(meta["custom"]) if is_annotated else None,
+        )
 
     def spoil(self, reason: str) -> None:
         self.spoiled = self.spoiled or reason
@@ -59,12 +83,12 @@ class Recording:
         self.events.append(_Event(plans.TrackSize, None, cell))
 
     def on_name(self, cell: Cell) -> None:
-        self._on_node(_Event(plans.NameSize, _origin(), cell))
+        self._on_node(_Event(plans.NameSize, self._origin(), cell))
 
     def on_need(self, cell: Cell) -> None:
         """What an earlier size needs in turn is no part of this call."""
         assert self.size_nodes is not None
-        self.events.append(_Event(plans.NeedSize, _origin(), cell))
+        self.events.append(_Event(plans.NeedSize, self._origin(), cell))
         names = self.size_nodes.namespace._used_names
         self._names_accounted_for -= len(names)
         self.size_nodes.listener = None
@@ -84,6 +108,7 @@ class Recording:
     @contextlib.contextmanager
     def watching(self, call: Node) -> Iterator[None]:
         self.first_origin = call.meta.get("original_aten", _NO_ORIGIN)
+        self._call_meta, annotation = call.meta, dict(call.meta.get("custom") or {})
         show = warnings._showwarnmsg  # type: ignore[attr-defined]
         sequence_number = torch.autograd._get_sequence_nr()
 
@@ -103,6 +128,8 @@ class Recording:
             warnings._showwarnmsg = show  # type: ignore[attr-defined]
         if torch.autograd._get_sequence_nr() != sequence_number:
             self.spoil("autograd")
+        if not _is_same(annotation, call.meta.get("custom") or {}):  # torch adds to it in place
+            self.spoil("an annotation inside another")
 
     @contextlib.contextmanager
     def _watching_tracer(self, call: Node) -> Iterator[None]:
@@ -120,7 +147,7 @@ class Recording:
             node = create_node(kind, target, args, kwargs, name, *rest)
             if not is_unwatched:
                 keys = frozenset(node.meta)
-                self._on_node(_Event(plans.MakeNode, _origin(), None, node, name, keys))
+                self._on_node(_Event(plans.MakeNode, self._origin(), None, node, name, keys))
             return node
 
         self._names_accounted_for = len(names)
@@ -229,7 +256,7 @@ class Planner:
                 )
             ):
                 self._keep([event.cell.out])
-        steps, origin = self._plan.steps, (self._recording.first_origin, None)
+        steps, origin = self._plan.steps, _Origin(self._recording.first_origin, None, None)
         needed: set[Cell] = set()
         for event in events:
             if event.kind is plans.NameSize and event.cell not in self._kept:
@@ -240,10 +267,12 @@ class Planner:
                     continue
                 needed.add(event.cell)
             if event.kind not in (plans.TrackSize, plans.UseSize) and event.origin != origin:
-                if event.origin[0] is not origin[0]:
-                    steps.append(plans.SetOrigin(event.origin[0]))
-                if (view := event.origin[1]) is not origin[1]:
+                if event.origin.operator is not origin.operator:
+                    steps.append(plans.SetOrigin(event.origin.operator))
+                if (view := event.origin.view) is not origin.view:
                     steps.append(plans.SetRenewedView(None if view is None else self._node(view)))
+                if event.origin.annotation != origin.annotation:
+                    steps.append(plans.SetAnnotation(event.origin.annotation))
                 origin = event.origin
             if (step := self._step(event)) is not None:
                 steps.append(step)

@@ -6,6 +6,7 @@ a node takes its name and its place at the same moment as in stock, and is made 
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 from typing import Any, NamedTuple, Protocol
@@ -208,11 +209,14 @@ class SizeNodes(proxy_tensor._SymNodeDict):  # type: ignore[misc]
         return self._candidates[target]
 
     def next_place(self, target: Any) -> _Place:
+        meta = dict(fx_traceback.get_current_meta())
+        if "custom" in meta:  # which `annotate` changes in place
+            meta["custom"] = copy.copy(meta["custom"])
         return _Place(
             self.take_names((self.candidate(target),)),
             self.tracer.graph._root.prev,
             next(self._serials),
-            dict(fx_traceback.get_current_meta()),
+            meta,
             torch.autograd._get_sequence_nr(),
         )
 

@@ -18,6 +18,7 @@ class _Before(NamedTuple):
     fake: torch.Tensor
     write_count: int
     shown: tuple[Any, ...]
+    had_caught_up: bool
 
 
 def _shown(value: Value) -> tuple[Any, ...]:
@@ -86,7 +87,8 @@ class StockCall:
             return item
         tensor = self._tensors.tensor_of(item)
         fake = fake_of(tensor)
-        self._before[item] = _Before(fake, write_count(tensor), _shown(item))
+        had_caught_up = item.writes_seen == item.family.writes
+        self._before[item] = _Before(fake, write_count(tensor), _shown(item), had_caught_up)
         if item.storage is not None:
             self.known.storages[torch._C._storage_id(fake)] = item.storage
         return tensor
@@ -99,9 +101,8 @@ class StockCall:
         for value, before in self._before.items():
             # A view catches up with the writes to its family by getting another fake tensor.
             is_renewed = fake_of(value.tensor) is not before.fake
-            if is_renewed and (
-                not writes[value] or (writes[value] == 1 and value.tensor is result)
-            ):
+            is_target = writes[value] == 1 and value.tensor is result
+            if is_renewed and (not writes[value] or (is_target and before.had_caught_up)):
                 value.writes_seen = value.family.writes
             elif writes[value]:
                 self.wrote_shared_memory = True
@@ -140,8 +141,10 @@ class StockCall:
         else:
             relative.family.is_alone = False
             value = Value(relative.family)
-        if write_count(tensor) and not is_base:
-            value.writes_seen = -1  # torch takes a new view for one that has seen no write
+        # torch takes a new view for one that has seen no write. And a decomposition may fill its
+        # result through views, which torch applies when the result is next used.
+        if write_count(tensor):
+            value.writes_seen = -1
         value.tensor = tensor
         self._tensors.read(value, self.known.storages)
         self.known.add(value)
