@@ -1,4 +1,4 @@
-"""torch.onnx.export with its default exporter, and ONNXProgram.save."""
+"""The saving step of the default exporter: ONNXProgram.save."""
 
 import logging
 from collections.abc import Callable
@@ -11,9 +11,9 @@ from benchmarks import harness, models
 Work = Callable[[Path], object]
 
 
-def export(example: models.Example, *destination: Path) -> torch.onnx.ONNXProgram:
+def export(example: models.Example) -> torch.onnx.ONNXProgram:
     logging.disable(logging.WARNING)
-    return torch.onnx.export(*example, *destination, verbose=False)
+    return torch.onnx.export(*example, verbose=False)
 
 
 def prepare_save(dtype: torch.dtype, external: bool) -> Work:
@@ -24,13 +24,6 @@ def prepare_save(dtype: torch.dtype, external: bool) -> Work:
 def prepare_plain_write(size: int) -> Work:
     data = b"\1" * size
     return lambda folder: (folder / "plain").write_bytes(data)
-
-
-def prepare_export(name: str) -> Work:
-    example = models.load(name)
-    # Both rivals import the exporter before the clock starts.
-    export(models.tiny())
-    return lambda folder: export(example, folder / "model.onnx")
 
 
 def save_row(dtype: torch.dtype, external: bool) -> list[str]:
@@ -46,15 +39,7 @@ def save_row(dtype: torch.dtype, external: bool) -> list[str]:
     return [label, *harness.comparison(stock, ours), f"{ratio:.2f}x"]
 
 
-def export_row(label: str, name: str, rounds: int) -> list[str]:
-    results = harness.against_stock("onnx", prepare_export, name, rounds=rounds)
-    return [label, *harness.comparison(*results)]
-
-
 def main() -> None:
     cases = [(d, external) for d in (torch.float32, torch.bfloat16) for external in (True, False)]
     header = ["Weights", *harness.COMPARISON, "Against a plain write"]
     harness.print_table("Saving BERT-base", header, (save_row(*case) for case in cases))
-    exports = [("BERT-base", models.BERT, 3), ("Second export of a small model", "tiny", 11)]
-    rows = (export_row(*case) for case in exports)
-    harness.print_table("Default exporter, export and save", ["Model", *harness.COMPARISON], rows)
