@@ -71,6 +71,18 @@ def test_a_call_after_a_new_fact_gives_stocks_result(fact):
     assert calls_of("fake_results") > before
 
 
+def test_making_a_tensor_adds_no_guard():
+    """Nothing that is known bounds these sizes, so a check of them would add one."""
+
+    def compute(_, x):
+        rows = x.shape[0] * x.shape[1] // x.shape[2]
+        return [x.new_ones(rows - 1, x.shape[2] - 1).t().clone() for _ in range(4)]
+
+    before = calls_of("fake_results")
+    like_stock(Function(compute), (torch.ones(4, 6, 3),), dynamic_shapes=(([AUTO] * 3,),))
+    assert calls_of("fake_results") > before
+
+
 def comparisons(seed):
     rng = random.Random(seed)
     symbols = sympy.symbols("s7 s13 s20", positive=True, integer=True)

@@ -49,7 +49,7 @@ class FakeResults:
 
     def __init__(self, mode: Any, sizes: SizeTable, count: Callable[[], None]) -> None:
         self._mode, self._sizes, self._count = mode, sizes, count
-        self._maker = FakeMaker(mode)
+        self._maker = FakeMaker(mode, sizes)
         self._key_of = key_writer()
         self._premises = Premises(mode.shape_env, sizes)
         # With each result, the objects that its key names by address.
@@ -114,7 +114,7 @@ class FakeResults:
             for dim in plan.dims
         ]
         holder = None if plan.view_of is None else operands[plan.view_of]
-        meta = Storage(plan.storage_size, holder).tensor(plan.dtype, dims)
+        meta = self._maker.meta(Storage(plan.storage_size, holder), plan.dtype, dims)
         if plan.yes is not None:
             # torch first asks whether the tensor is empty, and a yes spares it all other questions.
             self._sizes.script = {operator.eq: plan.yes}.get

@@ -1,11 +1,14 @@
 """Makes fake tensors that have given sizes, with no arithmetic on them."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
+
+from lowerkit._tracing.sizes import SizeTable
 
 _META = torch.device("meta")
 
@@ -20,27 +23,55 @@ def copy_of_size(fields: dict[str, Any]) -> SymNode:
 class Storage:
     """The memory of fake tensors, made when the first of them is."""
 
-    __slots__ = ("_holder", "_size")
+    __slots__ = ("holder", "size")
 
     def __init__(self, size: Any, holder: torch.Tensor | None = None) -> None:
-        self._size, self._holder = size, holder
+        self.size, self.holder = size, holder
 
-    def tensor(self, dtype: torch.dtype, dims: Sequence[Any]) -> torch.Tensor:
-        """A meta tensor in it of these very sizes, strides and offset. It has computed nothing."""
-        if self._holder is None:
-            self._holder = torch.empty((self._size,), dtype=torch.uint8, device=_META)
-        base = torch.empty(0, dtype=dtype, device=_META)
-        torch._functionalize_unsafe_set(base, self._holder)
-        rank = len(dims) // 2
-        return base.as_strided(dims[:rank], dims[rank:-1], dims[-1])
+
+def _unchecked(size: SymNode) -> tuple[Any, Any]:
+    """Scripts that pass torch's checks of a size, and those of a view's reach."""
+    yes, no, zero = size.wrap_bool(True), size.wrap_bool(False), size.wrap_int(0)
+    signs = {operator.ge: yes}
+    reach = dict.fromkeys([operator.add, operator.sub, operator.mul], zero)
+    return signs.get, {**signs, **reach, operator.le: yes, operator.eq: no}.get
 
 
 class FakeMaker:
-    """Wraps meta tensors for one mode. A new fake tensor's attributes depend only on its device."""
+    """Makes the tensors of one mode."""
 
-    def __init__(self, mode: Any) -> None:
-        self.mode = mode
+    def __init__(self, mode: Any, table: SizeTable) -> None:
+        self.mode, self._table = mode, table
+        self._scripts: tuple[Any, Any] | None = None
+        # A new fake tensor's attributes depend only on its device.
         self._attributes: dict[torch.device, dict[str, Any]] = {}
+
+    def meta(self, storage: Storage, dtype: torch.dtype, dims: Sequence[Any]) -> torch.Tensor:
+        """A meta tensor of these very sizes, strides and offset. It has computed nothing.
+
+        Stock has made one like it. To check the sizes again would take long, and could add guards.
+        """
+        if self.mode.shape_env is None:
+            return self._view(storage, dtype, dims, (None, None))
+        if self._scripts is None:
+            size = next((x.node for x in (*dims, storage.size) if type(x) is torch.SymInt), None)
+            self._scripts = size and _unchecked(size)
+        try:
+            with self.mode.shape_env.suppress_guards():
+                return self._view(storage, dtype, dims, self._scripts or (None, None))
+        finally:
+            self._table.script = None
+
+    def _view(
+        self, storage: Storage, dtype: torch.dtype, dims: Sequence[Any], scripts: tuple[Any, Any]
+    ) -> torch.Tensor:
+        if storage.holder is None:
+            self._table.script = scripts[0]
+            storage.holder = torch.empty((storage.size,), dtype=torch.uint8, device=_META)
+        base = torch.empty(0, dtype=dtype, device=_META)
+        torch._functionalize_unsafe_set(base, storage.holder)
+        rank, self._table.script = len(dims) // 2, scripts[1]
+        return base.as_strided(dims[:rank], dims[rank:-1], dims[-1])
 
     def wrap(self, meta: torch.Tensor, device: torch.device) -> torch.Tensor:
         attributes = self._attributes.get(device)

@@ -134,7 +134,7 @@ class FakePlan:
 
     def build(self, registers: Registers, maker: FakeMaker) -> torch.Tensor:
         dims = [torch.SymInt(registers[x]) if type(x) is Register else x for x in self.dims]
-        return maker.wrap(registers[self.storage].tensor(self.dtype, dims), self.device)
+        return maker.wrap(maker.meta(registers[self.storage], self.dtype, dims), self.device)
 
 
 class MetaPlan(NamedTuple):

@@ -22,10 +22,10 @@ class Snapshots:
         self._key_of = key_writer()
         self._descriptions: dict[tuple[Any, ...], Any] = {}
 
-    def detached(self, fake: Any) -> torch.Tensor:
+    def detached(self, fake: Any, sizes: SizeTable) -> torch.Tensor:
         mode = fake.fake_mode
         if mode not in self._makers:
-            self._makers[mode] = FakeMaker(mode)
+            self._makers[mode] = FakeMaker(mode, sizes)
         with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
             return self._makers[mode].wrap(_detach(fake), fake.fake_device)
 

@@ -83,7 +83,7 @@ class Tensors:
     def __init__(self, fake_mode: Any, functional_mode: Any, tracer: Any, table: SizeTable) -> None:
         self.fake_mode, self.tracer = fake_mode, tracer
         self._functional_mode, self._table = functional_mode, table
-        self.maker = FakeMaker(fake_mode)
+        self.maker = FakeMaker(fake_mode, table)
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
     @contextlib.contextmanager
@@ -186,7 +186,7 @@ class Tensors:
     def _functional(self, value: Value, dims: list[Any], *, requires_grad: bool) -> Any:
         assert value.layout is not None
         assert value.storage is not None
-        meta = value.storage.tensor(value.layout.dtype, dims)
+        meta = self.maker.meta(value.storage, value.layout.dtype, dims)
         fake = self.maker.wrap(meta, value.layout.device)
         if requires_grad:
             fake.requires_grad = True

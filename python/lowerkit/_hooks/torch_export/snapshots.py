@@ -41,7 +41,7 @@ def install(_: ModuleType, patch: Patch) -> None:
                 or fake.dispatch_keys is not None
             ):
                 return stock(mode, fake, include_real)
-            return scope[Snapshots].detached(fake)
+            return scope[Snapshots].detached(fake, scope[SizeTable])
 
         return fast_detach
 
