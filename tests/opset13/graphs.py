@@ -138,7 +138,7 @@ def draw_case(seed):
     )
 
 
-def runs(case):
+def runs(case, first_seed=0):
     """The traced input and then others, each with eager's result.
 
     An input is left out if the trace cannot take it, as when a split would give more pieces.
@@ -149,7 +149,7 @@ def runs(case):
     others = [dict(zip(traced, sizes, strict=True)) for sizes in every]
     Draw(str(case)).shuffle(others)
     for seed, sizes in enumerate([traced, *(each for each in others if each != traced)]):
-        [x] = case.arguments(sizes, seed)
+        [x] = case.arguments(sizes, first_seed + seed)
         try:
             with torch.jit.optimized_execution(False):
                 torch.testing.assert_close(trace(x), expected := function(x), equal_nan=True)
@@ -204,7 +204,8 @@ def outcomes(case):
     feeds = list(itertools.islice(runs(case), RUNS))
     ours = in_a_child(lambda: our_outcome(case, feeds)) or "crashed"
     if ours == "refused":  # rightly, if stock has frozen a size that can vary
-        feeds = list(runs(case))
+        # With one draw of the data, a frozen pooling window can be right by chance.
+        feeds = [feed for seed in (0, 100, 200) for feed in runs(case, seed)]
     return in_a_child(lambda: outcome(case, feeds)) or "crashed", ours
 
 
