@@ -94,9 +94,16 @@ LEFT = {
 @pytest.mark.parametrize("reason", LEFT)
 def test_what_may_not_repeat_goes_to_stock_for_that_node_alone(reason):
     layer = LEFT[reason]
-    outcome = check(stack(lambda m, x: layer(m, x).cos().tanh()))
+    outcome = check(stack(lambda m, x: layer(m, x).cos().tanh().exp()))
     assert outcome.left.get(reason, 0) >= LAYERS, outcome.left
     assert outcome.replayed >= 2 * LAYERS
+
+
+def test_new_strides_in_place_on_a_symbolic_tensor():
+    def compute(_, x):
+        return [x.cos().sin().as_strided_((2, 2), (1, 2), 3).tan() for _ in range(4)]
+
+    assert check(Function(compute), shape=(20,), is_dynamic=True).replayed
 
 
 def test_reading_a_tensor_counts_as_in_stock():

@@ -23,7 +23,7 @@ from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
 from lowerkit._tracing.values import Tensors
-from lowerkit._tracing.writes import NEVER, Writes, is_built_in
+from lowerkit._tracing.writes import NEVER, RESHAPED, Writes, is_built_in
 
 _UNWATCHED = contextlib.nullcontext()
 
@@ -148,6 +148,8 @@ class Pass:
 
     def _misfit(self, plan: Plan, node: Node, operands: list[Any]) -> str | None:
         """A value that we make is not tied to its relatives, so none may be written to."""
+        if node in self._writes.reshaped:
+            return RESHAPED
         if plan.written and not all(operands[family].is_alone for family in plan.written):
             return "a write to shared memory"
         if plan.gives_views:

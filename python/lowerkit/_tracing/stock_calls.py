@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from lowerkit._tracing.fakes import Storage
 from lowerkit._tracing.values import Family, Tensors, Value, fake_of, write_count
+from lowerkit._tracing.writes import RESHAPED, reshapes_in_place
 
 _SCALARS = (int, float, type(None), torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -152,8 +153,8 @@ class StockCall:
 
     def _give_up_on_arguments(self) -> None:
         """Where memory may now be shared in a way that families do not show."""
-        if torch.Tag.inplace_view in getattr(self._node.target, "tags", ()):
-            reason = "a tensor whose shape is changed in place"
+        if reshapes_in_place(self._node):
+            reason = RESHAPED
         elif not self._is_understood:
             reason = "a tensor subclass or a constant"
         else:

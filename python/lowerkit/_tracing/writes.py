@@ -1,4 +1,4 @@
-"""Finds, before a graph runs, which of its values may be written to or returned.
+"""Finds, before a graph runs, which of its values may be written to, reshaped or returned.
 
 The answers err on the safe side: a call may share memory with its inputs, and write to them,
 unless torch's schema says that it does not.
@@ -13,6 +13,7 @@ from torch.fx import Graph, Node, map_arg
 
 _BUILT_IN = frozenset(["aten", "prims"])
 NEVER = -1
+RESHAPED = "a tensor whose shape is changed in place"
 
 
 def is_built_in(target: Any) -> bool:
@@ -36,6 +37,10 @@ def _may_alias(target: Any) -> bool:
     )
 
 
+def reshapes_in_place(node: Node) -> bool:
+    return torch.Tag.inplace_view in getattr(node.target, "tags", ())
+
+
 def _written_by(node: Node) -> list[Node]:
     if not node.op.startswith("call") or node.target is operator.getitem:
         return []
@@ -54,12 +59,16 @@ class Writes:
         # For a node, the last one that may write to its result or to a view of that.
         self.last: dict[Node, int] = {}
         self.returned: set[Node] = set()
+        # torch changes these with the arithmetic that made their wrappers, which ours lack.
+        self.reshaped: set[Node] = set()
         last = self.last
         for position, node in zip(
             range(len(graph.nodes) - 1, -1, -1), reversed(graph.nodes), strict=True
         ):
             for source in _written_by(node):
                 last[source] = max(last.get(source, NEVER), position)
+            if reshapes_in_place(node):
+                self.reshaped.update(node.all_input_nodes)
             is_returned = node.op == "output" or node in self.returned
             if not (is_returned or node in last):
                 continue
@@ -68,3 +77,5 @@ class Writes:
                     last[source] = max(last.get(source, NEVER), last.get(node, NEVER))
                     if is_returned:
                         self.returned.add(source)
+                    if node in self.reshaped:
+                        self.reshaped.add(source)
