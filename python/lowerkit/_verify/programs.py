@@ -1,6 +1,7 @@
 """Compares two `ExportedProgram`s in all that can be observed, and changes neither."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ _PROGRAM_PARTS = (
     "constants",
     "example_inputs",
     "verifiers",
-    "_guards_code",
 )
 # What a `ShapeEnv` knows about its symbols, under the names of any release.
 _SYMBOL_TABLES = (
@@ -43,6 +43,8 @@ def describe(program: Any) -> Facts:
         facts["type"] = name_of(type(program))
         for name in _PROGRAM_PARTS:
             facts[name] = reader.read(getattr(program, name, None), name)
+        checks = _once(getattr(program, "_guards_code", ()))
+        facts["_guards_code"] = reader.read(checks, "_guards_code")
         for at, shape_env in enumerate(list(reader.shape_envs.values())):
             facts[f"shape_env {at}" if at else "shape_env"] = _shape_env(shape_env, reader)
     return facts
@@ -97,11 +99,16 @@ def _entry(key: str, value: Any, reader: Reader, node: str) -> Facts:
     return facts
 
 
+def _once(guards: Iterable[Any]) -> list[Any]:
+    """torch adds some guards again whenever a cache of 256 questions has forgotten them."""
+    return list(dict.fromkeys(guards))
+
+
 def _shape_env(shape_env: Any, reader: Reader) -> Facts:
     replacements = {symbol: resolved(symbol, shape_env) for symbol in shape_env.replacements}
     asserts = shape_env.deferred_runtime_asserts
     tables = {
-        "guards": [guard.expr for guard in shape_env.guards],
+        "guards": _once(guard.expr for guard in shape_env.guards),
         "replacements": replacements,
         "runtime asserts": {symbol: [each.expr for each in asserts[symbol]] for symbol in asserts},
         **{name: getattr(shape_env, name, None) for name in _SYMBOL_TABLES},
