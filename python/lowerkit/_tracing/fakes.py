@@ -69,7 +69,8 @@ class FakeMaker:
             self._table.script = scripts[0]
             storage.holder = torch.empty((storage.size,), dtype=torch.uint8, device=_META)
         base = torch.empty(0, dtype=dtype, device=_META)
-        torch._functionalize_unsafe_set(base, storage.holder)
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # which would count a write
+            base.set_(storage.holder.untyped_storage(), 0, (0,), (1,))
         rank, self._table.script = len(dims) // 2, scripts[1]
         return base.as_strided(dims[:rank], dims[rank:-1], dims[-1])
 
