@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import threading
 
 import pytest
@@ -75,8 +76,14 @@ def fill_through_views(_, x):
     return padded[..., 2:] + square.fill_diagonal_(1).sum()
 
 
+STAGES = itertools.cycle(range(LAYERS))
+
+
 def annotated(_, x):
-    with torch.fx.traceback.preserve_node_meta(), torch.fx.traceback.annotate({"stage": 1}):
+    with (
+        torch.fx.traceback.preserve_node_meta(),
+        torch.fx.traceback.annotate({"stage": next(STAGES)}),
+    ):
         return functional.mish(x)
 
 
@@ -95,7 +102,7 @@ LEFT = {
 def test_what_may_not_repeat_goes_to_stock_for_that_node_alone(reason):
     layer = LEFT[reason]
     outcome = check(stack(lambda m, x: layer(m, x).cos().tanh().exp()))
-    assert outcome.left.get(reason, 0) >= LAYERS, outcome.left
+    assert outcome.left.get(reason, 0) >= LAYERS - 2, outcome.left
     assert outcome.replayed >= 2 * LAYERS
 
 

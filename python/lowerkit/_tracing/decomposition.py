@@ -18,7 +18,7 @@ from torch.fx.traceback import set_current_replay_node
 from lowerkit._tracing.keys import key_writer, why_unkeyable
 from lowerkit._tracing.layouts import UnrepeatableError
 from lowerkit._tracing.plans import Plan
-from lowerkit._tracing.recording import Planner, Recording
+from lowerkit._tracing.recording import NESTED_ANNOTATION, Planner, Recording, is_same
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
@@ -150,6 +150,8 @@ class Pass:
         """A value that we make is not tied to its relatives, so none may be written to."""
         if node in self._writes.reshaped:
             return RESHAPED
+        if plan.annotates and not is_same(plan.annotation, node.meta.get("custom")):
+            return NESTED_ANNOTATION
         if plan.written and not all(operands[family].is_alone for family in plan.written):
             return "a write to shared memory"
         if plan.gives_views:

@@ -154,6 +154,7 @@ class FakeResults:
         ]
         if len(viewed) > 1:
             raise UnrepeatableError("a view of one of several tensors")
+        layouts.count_if_contiguous(fake, self._sizes)
         dims, shown = layouts.dims_of(fake), self._shown(fake)
         sizes = [dim.node for dim in dims if type(dim) is not int]
         is_contiguous = sizes and shown[0].answered & layouts.CONTIGUITY and fake.is_contiguous()

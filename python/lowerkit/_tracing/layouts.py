@@ -128,6 +128,13 @@ def read_geometry(tensor: torch.Tensor, sizes: list[SymNode], table: SizeTable) 
     return Geometry(dims, numel, answered, is_symbolic, tensor.requires_grad, keys_set)
 
 
+def count_if_contiguous(fake: torch.Tensor, table: SizeTable) -> None:
+    """Ours must count its elements to learn that it is contiguous, and one of `empty` need not.
+    The tracer counts those of each result anyway, so nobody can tell if this comes first."""
+    if fake._has_symbolic_sizes_strides and _answered(fake, table) & CONTIGUITY:
+        fake.numel()
+
+
 def _answered(tensor: torch.Tensor, table: SizeTable) -> int:
     answered, rank = 0, tensor.dim()
     table.script = _refuse_arithmetic

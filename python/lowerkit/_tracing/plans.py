@@ -185,7 +185,8 @@ class ValuePlan:
 
 @dataclass(slots=True)
 class Plan:
-    size: int = 0  # of the registers
+    size: int  # of the registers
+    annotation: dict[str, Any] | None  # the recorded call's own
     new_sizes: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     new_storages: list[tuple[int, Any]] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)
@@ -196,6 +197,7 @@ class Plan:
     viewed: list[int] = field(default_factory=list)  # the families that get a new view
     written: list[int] = field(default_factory=list)  # the families that are written to
     gives_views: bool = False
+    annotates: bool = False
 
     def new_registers(self, operands: list[Any]) -> Registers:
         registers = operands + [None] * (self.size - len(operands))

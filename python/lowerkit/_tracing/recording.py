@@ -1,6 +1,7 @@
 """Watches stock decompose one call, and writes what it did as a plan."""
 
 import contextlib
+import copy
 import operator
 import warnings
 from collections.abc import Iterator
@@ -22,6 +23,7 @@ from lowerkit._tracing.size_nodes import Cell, SizeNodes
 from lowerkit._tracing.values import Tensors, Value, fake_of
 from lowerkit._tracing.writes import is_built_in
 
+NESTED_ANNOTATION = "an annotation inside another"
 _NO_ORIGIN = object()
 _PASSING_META = frozenset(["original_aten", "from_node", "custom"])
 _RESULT_META = frozenset(["val", "tensor_meta"])
@@ -33,11 +35,13 @@ class _Origin(NamedTuple):
 
     operator: Any  # that is being decomposed
     view: Node | None  # that is being made again
-    annotation: dict[str, Any] | None  # for a call that has none of its own
+    annotation: dict[str, Any] | None
 
 
-def _is_same(first: dict[str, Any], second: dict[str, Any]) -> bool:
+def is_same(first: dict[str, Any] | None, second: dict[str, Any] | None) -> bool:
     """Values may be tensors, which `==` cannot compare."""
+    if first is None or second is None:
+        return first is second
     return first.keys() == second.keys() and all(first[key] is second[key] for key in first)
 
 
@@ -61,19 +65,18 @@ class Recording:
         self.size_nodes = size_nodes
         self.events: list[_Event] = []
         self.spoiled: str | None = None
-        self.first_origin: Any = _NO_ORIGIN
+        self.first_origin = _Origin(_NO_ORIGIN, None, None)
         self._call_meta: dict[str, Any] = {}
         self._names_accounted_for = 0
 
     def _origin(self) -> _Origin:
         meta = fx_traceback.get_current_meta()
-        if not _is_same(_lasting(meta), _lasting(self._call_meta)):
+        if not is_same(_lasting(meta), _lasting(self._call_meta)):
             self.spoil("a step that we do not know")
-        is_annotated = "custom" in meta and "custom" not in self._call_meta
         return _Origin(
             meta.get("original_aten", _NO_ORIGIN),
             fx_traceback.get_current_replay_node(),
-            dict(meta["custom"]) if is_annotated else None,
+            copy.copy(meta.get("custom")),
         )
 
     def spoil(self, reason: str) -> None:
@@ -107,8 +110,8 @@ class Recording:
 
     @contextlib.contextmanager
     def watching(self, call: Node) -> Iterator[None]:
-        self.first_origin = call.meta.get("original_aten", _NO_ORIGIN)
-        self._call_meta, annotation = call.meta, dict(call.meta.get("custom") or {})
+        self._call_meta, annotation = call.meta, copy.copy(call.meta.get("custom"))
+        self.first_origin = _Origin(call.meta.get("original_aten", _NO_ORIGIN), None, annotation)
         show = warnings._showwarnmsg  # type: ignore[attr-defined]
         sequence_number = torch.autograd._get_sequence_nr()
 
@@ -128,8 +131,8 @@ class Recording:
             warnings._showwarnmsg = show  # type: ignore[attr-defined]
         if torch.autograd._get_sequence_nr() != sequence_number:
             self.spoil("autograd")
-        if not _is_same(annotation, call.meta.get("custom") or {}):  # torch adds to it in place
-            self.spoil("an annotation inside another")
+        if not is_same(annotation, call.meta.get("custom")):  # older releases add to it in place
+            self.spoil(NESTED_ANNOTATION)
 
     @contextlib.contextmanager
     def _watching_tracer(self, call: Node) -> Iterator[None]:
@@ -167,7 +170,7 @@ class Planner:
     def __init__(self, recording: Recording, tensors: Tensors, operands: list[Any]) -> None:
         self._recording, self._tensors = recording, tensors
         self._operands = operands
-        self._plan = plans.Plan(size=len(operands))
+        self._plan = plans.Plan(len(operands), recording.first_origin.annotation)
         # By id. The recording and the operands keep these objects alive.
         self._registers = {id(operand): Register(at) for at, operand in enumerate(operands)}
         self._storages: dict[int, Register] = {}
@@ -256,7 +259,7 @@ class Planner:
                 )
             ):
                 self._keep([event.cell.out])
-        steps, origin = self._plan.steps, _Origin(self._recording.first_origin, None, None)
+        steps, origin = self._plan.steps, self._recording.first_origin
         needed: set[Cell] = set()
         for event in events:
             if event.kind is plans.NameSize and event.cell not in self._kept:
@@ -272,6 +275,7 @@ class Planner:
                 if (view := event.origin.view) is not origin.view:
                     steps.append(plans.SetRenewedView(None if view is None else self._node(view)))
                 if event.origin.annotation != origin.annotation:
+                    self._plan.annotates = True
                     steps.append(plans.SetAnnotation(event.origin.annotation))
                 origin = event.origin
             if (step := self._step(event)) is not None:

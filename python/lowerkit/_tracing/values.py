@@ -121,6 +121,8 @@ class Tensors:
     def _layout_of(self, tensor: Any) -> tuple[Layout, tuple[SymNode, ...]]:
         fake = fake_of(tensor)
         layouts.require_plain_fake(fake)
+        if self.tracer is None:
+            layouts.count_if_contiguous(fake, self._table)
         sizes: list[SymNode] = []
         fields = (
             fake.dtype,
