@@ -21,7 +21,7 @@ def _by_name(symbols: Any) -> tuple[sympy.Symbol, ...]:
     return tuple(sorted(symbols, key=lambda symbol: symbol.name))
 
 
-def _form(part: Any, numbers: dict[sympy.Symbol, int]) -> Hashable:
+def _form(part: Any, numbers: dict[sympy.Symbol, int]) -> tuple[Any, ...]:
     if not isinstance(part, sympy.Basic):
         return type(part), part
     content = part._hashable_content()
