@@ -139,6 +139,14 @@ def test_an_operator_is_not_left_to_aten_for_want_of_a_static_size():
         assert_right(case, oracle.export(case, operator_export_type=fallback))
 
 
+@pytest.mark.parametrize("seed", [1291, 4616])
+def test_a_group_norm_of_rejoined_pieces(seed):
+    """torch's shape inference would divide by zero, so the export runs in a child."""
+    case = graphs.draw_case(seed)
+    feeds = list(graphs.runs(case))[:3]
+    assert graphs.in_a_child(lambda: graphs.our_outcome(case, feeds)) == "right"
+
+
 def test_random_graphs_fare_no_worse_than_with_stock():
     graphs.warm_up()
     found = {seed: graphs.outcomes(graphs.draw_case(seed)) for seed in range(25)}
