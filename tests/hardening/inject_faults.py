@@ -256,11 +256,18 @@ def test_encoding_onnx_nodes():
 
 
 def test_the_key_of_a_call():
-    """It outgrows the words and the operands that the writer holds in line."""
+    """It outgrows the words and the operands that the writer holds in line.
+
+    A tensor that fails to give its shape has no key, which sends the call to stock.
+    """
     with torch._subclasses.FakeTensorMode():
         many = [torch.empty(1), 2**70, "name", *[1000] * 300]
     key_of = key_writer()
-    assert_withstands([OBJECT], lambda: key_of(many, None, None)[0], watched=many)
+    key = key_of(many, None, None)[0]
+    assert key
+    assert_withstands(
+        [OBJECT], lambda: key_of(many, None, None)[0], lambda found: found or key, many
+    )
 
 
 def test_taking_names():
