@@ -59,7 +59,7 @@ HOOKS = [
     Hook("torch_export.replay", "torch.export.exported_program", "export", since="torch 2.13"),
     Hook("torch_export.size_nodes", "torch.export._trace", "export", since="torch 2.13"),
     Hook("torch_export.snapshots", "torch.export._trace", "export", since="torch 2.13"),
-    Hook("torch_export.plain_arguments", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.plain_calls", "torch.export._trace", "export", since="torch 2.13"),
     Hook("torch_export.lazy_code", "torch.export._trace", "export", since="torch 2.13"),
     Hook("torch_export.node_sources", "torch.export._trace", "export", since="torch 2.13"),
     Hook(

@@ -16,12 +16,12 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.traceback import set_current_replay_node
 
 from lowerkit._tracing.keys import key_writer, why_unkeyable
-from lowerkit._tracing.layouts import UnrepeatableError
 from lowerkit._tracing.plans import Plan
 from lowerkit._tracing.recording import NESTED_ANNOTATION, Planner, Recording, is_same
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
+from lowerkit._tracing.unrepeatable import UnrepeatableError
 from lowerkit._tracing.values import Tensors
 from lowerkit._tracing.writes import NEVER, RESHAPED, Writes, is_built_in
 

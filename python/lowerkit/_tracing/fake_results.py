@@ -14,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from lowerkit._tracing import layouts
 from lowerkit._tracing.fakes import FakeMaker, Storage, copy_of_size
 from lowerkit._tracing.keys import key_writer
-from lowerkit._tracing.layouts import Geometry, UnrepeatableError
+from lowerkit._tracing.layouts import Geometry
 from lowerkit._tracing.plans import Register
 from lowerkit._tracing.premises import Premises
 from lowerkit._tracing.sizes import SizeTable, proxy_mode
+from lowerkit._tracing.unrepeatable import UnrepeatableError
 
 # torch's cache passes over this operator, which ends each `linear` on a batch. It only views its
 # argument, so we learn it too. What that argument has computed is then part of the key.
@@ -97,7 +98,7 @@ class FakeResults:
         )
 
     def _give(self, result: _Result, operands: list[Any]) -> Any:
-        with torch._C._DisableTorchDispatch():
+        with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
             made = [
                 self._build(item, operands)
                 if isinstance(item, _NewTensor)
@@ -131,7 +132,7 @@ class FakeResults:
         registers = {id(operand): Register(at) for at, operand in enumerate(operands)}
         items = result if type(result) is tuple else (result,)
         try:
-            with torch._C._DisableTorchDispatch():
+            with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
                 plans = [
                     registers.get(id(item))
                     if item is None or id(item) in registers

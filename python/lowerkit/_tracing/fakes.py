@@ -37,6 +37,24 @@ def _unchecked(size: SymNode) -> tuple[Any, Any]:
     return signs.get, {**signs, **reach, operator.le: yes, operator.eq: no}.get
 
 
+def _upon(holder: torch.Tensor, dtype: torch.dtype, dims: tuple[int, ...]) -> torch.Tensor:
+    """A meta tensor in the holder's memory."""
+    rank, tensor = len(dims) // 2, torch.empty(0, dtype=dtype, device=_META)
+    with torch._C._AutoDispatchBelowADInplaceOrView():  # which would count a write
+        return tensor.set_(holder.untyped_storage(), dims[-1], dims[:rank], dims[rank:-1])
+
+
+def _static(storage: Storage, dtype: torch.dtype, dims: tuple[int, ...]) -> torch.Tensor:
+    if storage.holder is None:
+        rank = len(dims) // 2
+        tensor = torch.empty_strided(dims[:rank], dims[rank:-1], dtype=dtype, device=_META)
+        if not dims[-1] and tensor.untyped_storage().nbytes() == storage.size:
+            storage.holder = tensor
+            return tensor
+        storage.holder = torch.empty((storage.size,), dtype=torch.uint8, device=_META)
+    return _upon(storage.holder, dtype, dims)
+
+
 class FakeMaker:
     """Makes the tensors of one mode."""
 
@@ -51,14 +69,15 @@ class FakeMaker:
 
         Stock has made one like it. To check the sizes again would take long, and could add guards.
         """
-        if self.mode.shape_env is None:
-            return self._view(storage, dtype, dims, (None, None))
+        room = storage.size if storage.holder is None else storage.holder.untyped_storage().nbytes()
+        if torch.SymInt not in map(type, (*dims, room)):
+            return _static(storage, dtype, tuple(dims))
         if self._scripts is None:
-            size = next((x.node for x in (*dims, storage.size) if type(x) is torch.SymInt), None)
-            self._scripts = size and _unchecked(size)
+            size = next(x.node for x in (*dims, room) if type(x) is torch.SymInt)
+            self._scripts = _unchecked(size)
         try:
             with self.mode.shape_env.suppress_guards():
-                return self._view(storage, dtype, dims, self._scripts or (None, None))
+                return self._view(storage, dtype, dims, self._scripts)
         finally:
             self._table.script = None
 
@@ -68,9 +87,7 @@ class FakeMaker:
         if storage.holder is None:
             self._table.script = scripts[0]
             storage.holder = torch.empty((storage.size,), dtype=torch.uint8, device=_META)
-        base = torch.empty(0, dtype=dtype, device=_META)
-        with torch._C._AutoDispatchBelowADInplaceOrView():  # which would count a write
-            base.set_(storage.holder.untyped_storage(), 0, (0,), (1,))
+        base = _upon(storage.holder, dtype, (0, 1, 0))
         rank, self._table.script = len(dims) // 2, scripts[1]
         return base.as_strided(dims[:rank], dims[rank:-1], dims[-1])
 

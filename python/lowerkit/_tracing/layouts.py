@@ -14,16 +14,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.sym_node import SymNode
 
 from lowerkit._tracing.sizes import SizeTable
+from lowerkit._tracing.unrepeatable import UnrepeatableError
 
 _aten = torch.ops.aten
 
 # Whether a mode would see us read a tensor. The tracer's own counts the reads, down to `.shape`,
 # and names nodes after the counts. So only stock's code may then read one.
 is_overheard = torch._C._is_torch_function_mode_enabled
-
-
-class UnrepeatableError(Exception):
-    """A call cannot be proved to repeat. The text is the reason, as the counts show it."""
 
 
 class _WouldComputeError(Exception):

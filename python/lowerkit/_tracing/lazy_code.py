@@ -4,15 +4,19 @@ One export makes about twenty modules of the whole graph, and writes and compile
 It runs none of them.
 """
 
+import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
-from torch.fx import graph_module
+from torch.fx import Graph, graph_module
 from torch.fx.graph import _PyTreeCodeGen
 
 _FIELDS = ("_code", "_lineno_map", "_prologue_start")
 # All through which the code can be reached. Pickling reads the fields straight from the dict.
 _ENTRANCES = (*_FIELDS, "forward", "__call__", "__reduce__", "__reduce_package__")
+# Functions of torch.export that read `forward` for the names of its parameters alone.
+_SIGNATURE_READERS = ("_unlift_exported_program_lifted_states", "_bind_signature_to_inputs")
 
 
 class _Pending:
@@ -49,6 +53,18 @@ class _Pending:
             loader.next_id = number
 
 
+def _forward_without_body(module: Any) -> MethodType:
+    """It has the signature that the module's own would have."""
+    graph = Graph()
+    graph._codegen = module._graph._codegen
+    for placeholder in module._graph.find_nodes(op="placeholder"):
+        graph.node_copy(placeholder)
+    code = graph.python_code("self")
+    names = dict(code.globals)
+    exec(code.src, names)
+    return MethodType(names["forward"], module)
+
+
 class _Entrance:
     """A class attribute that has the code written, and then gives way to the real one."""
 
@@ -56,6 +72,9 @@ class _Entrance:
         self.pending, self._name = pending, name
 
     def __get__(self, module: Any, owner: Any = None) -> Any:
+        is_for_signature = sys._getframe(1).f_code.co_name in _SIGNATURE_READERS
+        if self._name == "forward" and module is not None and is_for_signature:
+            return _forward_without_body(module)
         self.pending.write()
         return getattr(owner if module is None else module, self._name)
 

@@ -14,6 +14,7 @@ from torch.fx.node import map_aggregate
 
 from lowerkit._tracing.fakes import FakeMaker, Storage, copy_of_size
 from lowerkit._tracing.layouts import Layout
+from lowerkit._tracing.plain_calls import add_call
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.snapshots import described_like
 from lowerkit._tracing.values import Family, Value
@@ -114,9 +115,8 @@ class MakeNode(NamedTuple):
 
     def run(self, registers: Registers, size_nodes: SizeNodes) -> None:
         args, kwargs = _fill(self.args, registers), _fill(self.kwargs, registers)
-        registers[self.node] = size_nodes.tracer.create_node(
-            "call_function", self.target, args, kwargs, self.candidate
-        )
+        tracer = size_nodes.tracer
+        registers[self.node] = add_call(tracer, self.target, args, kwargs, self.candidate)
 
 
 _Setting = SetOrigin | SetRenewedView | SetAnnotation

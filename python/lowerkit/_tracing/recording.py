@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import operator
-import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ from torch.fx.node import map_aggregate
 from lowerkit._tracing import layouts, plans
 from lowerkit._tracing.fakes import Storage
 from lowerkit._tracing.keys import why_unkeyable
-from lowerkit._tracing.layouts import UnrepeatableError
 from lowerkit._tracing.plans import Register
 from lowerkit._tracing.size_nodes import Cell, SizeNodes
+from lowerkit._tracing.unrepeatable import Notices, UnrepeatableError
 from lowerkit._tracing.values import Tensors, Value, fake_of
 from lowerkit._tracing.writes import is_built_in
 
@@ -112,23 +111,15 @@ class Recording:
     def watching(self, call: Node) -> Iterator[None]:
         self._call_meta, annotation = call.meta, copy.copy(call.meta.get("custom"))
         self.first_origin = _Origin(call.meta.get("original_aten", _NO_ORIGIN), None, annotation)
-        show = warnings._showwarnmsg  # type: ignore[attr-defined]
         sequence_number = torch.autograd._get_sequence_nr()
-
-        def show_warning(message: Any) -> None:
+        is_traced = self.size_nodes is not None
+        with (
+            Notices() as notices,
+            self._watching_tracer(call) if is_traced else contextlib.nullcontext(),
+        ):
+            yield
+        if notices.count:
             self.spoil("a warning")
-            show(message)
-
-        warnings._showwarnmsg = show_warning  # type: ignore[attr-defined]
-        try:
-            with (
-                self._watching_tracer(call)
-                if self.size_nodes is not None
-                else contextlib.nullcontext()
-            ):
-                yield
-        finally:
-            warnings._showwarnmsg = show  # type: ignore[attr-defined]
         if torch.autograd._get_sequence_nr() != sequence_number:
             self.spoil("autograd")
         if not is_same(annotation, call.meta.get("custom")):  # older releases add to it in place

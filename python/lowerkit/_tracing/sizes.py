@@ -29,9 +29,10 @@ class Kind(enum.IntEnum):
 
 def proxy_mode() -> Any:
     """The mode that turns calls into nodes, if one is on."""
-    return torch._ops._mode_stack_state_for_pre_dispatch.get(0) or torch._C._get_dispatch_mode(
-        _PROXY
-    )
+    mode = torch._ops._mode_stack_state_for_pre_dispatch.get(0)
+    if mode is None and torch._C._len_torch_dispatch_stack():  # which is the quicker question
+        return torch._C._get_dispatch_mode(_PROXY)
+    return mode
 
 
 def is_served() -> bool:

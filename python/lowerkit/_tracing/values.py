@@ -17,8 +17,9 @@ from torch.fx.experimental.sym_node import SymNode
 
 from lowerkit._tracing import layouts
 from lowerkit._tracing.fakes import FakeMaker, Storage
-from lowerkit._tracing.layouts import Geometry, Layout, UnrepeatableError
+from lowerkit._tracing.layouts import Geometry, Layout
 from lowerkit._tracing.sizes import SizeTable
+from lowerkit._tracing.unrepeatable import UnrepeatableError
 
 
 class Family:

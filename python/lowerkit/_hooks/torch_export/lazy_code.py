@@ -1,6 +1,7 @@
 """Writes no Python code for the graph modules that an export makes on its way."""
 
 import sys
+import traceback
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -25,6 +26,13 @@ _PASSES = (
     "torch._functorch._aot_autograd.graph_c",
     "torch.fx.experimental.proxy_tensor",
 )
+_ONNX_EXPORTER = "torch.onnx._internal.exporter._core"
+
+
+def _is_inside_onnx_exporter(frame: FrameType) -> bool:
+    """It keeps only its last program, whose code it writes again."""
+    callers = (caller for caller, _ in traceback.walk_stack(frame))
+    return any(caller.f_globals.get("__name__") == _ONNX_EXPORTER for caller in callers)
 
 
 def _is_for_a_pass(frame: FrameType | None) -> bool:
@@ -32,7 +40,9 @@ def _is_for_a_pass(frame: FrameType | None) -> bool:
         module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
         if function not in _GO_BETWEENS.get(module, ()):
             # A program's own module has its code, as any other module that a user gets.
-            return module.startswith(_PASSES) and function != "_create_graph_module_for_export"
+            if function == "_create_graph_module_for_export":
+                return _is_inside_onnx_exporter(frame)
+            return module.startswith(_PASSES)
         frame = frame.f_back
     return False
 

@@ -15,17 +15,16 @@ import onnx_ir as ir
 from onnxscript.optimizer import _constant_folding as stock
 
 from lowerkit import _C
+from lowerkit._tracing.unrepeatable import Notices, UnrepeatableError
 from lowerkit.onnx._dynamo import ir_edits, ir_objects
 from lowerkit.onnx._dynamo.ir_objects import (
     Recipe,
     Shape,
-    UnrepeatableError,
     Value,
     new_shape,
     new_tensor,
     new_type,
 )
-from lowerkit.onnx._dynamo.notices import Notices
 
 # Shape inference reads the data of constants of up to this many elements.
 _SMALL = 20

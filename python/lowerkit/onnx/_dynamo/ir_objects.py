@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir import _core, _graph_containers, _metadata
 
 from lowerkit import _C
+from lowerkit._tracing.unrepeatable import UnrepeatableError
 
 Attr, Node, Shape, Tensor, TensorType, Value = (
     ir.Attr, ir.Node, ir.Shape, ir.Tensor, ir.TensorType, ir.Value
@@ -29,10 +30,6 @@ HOST = _C.ir_host(
     | {"ndarray": np.ndarray, "annotation_key": ir.serde._QUANT_PARAMETER_TENSOR_NAMES_FIELD}
 )
 value_key = functools.partial(_C.ir_value_key, HOST)
-
-
-class UnrepeatableError(Exception):
-    """What stock has made cannot be copied. The message is the reason that is counted."""
 
 
 def new_shape(dims: Sequence[Any], is_frozen: bool = False) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 import onnx_ir as ir
 from torch.onnx._internal.exporter._tensors import SymbolicTensor
 
-from lowerkit.onnx._dynamo.ir_objects import Recipe, UnrepeatableError, value_key
-from lowerkit.onnx._dynamo.notices import Notices
+from lowerkit._tracing.unrepeatable import Notices, UnrepeatableError
+from lowerkit.onnx._dynamo.ir_objects import Recipe, value_key
 
 _LIBRARIES = ("onnxscript.function_libs.torch_lib.ops.", "torch.onnx._internal.exporter._torchlib.")
 _SIMPLE = frozenset([bool, str, type(None), ir.DataType])

@@ -1,9 +1,15 @@
-"""Tells whether stock has said anything to the user. Such a call is not remembered, so that each
-repeat of it warns and logs as it does in stock."""
+"""What keeps a call from being remembered.
+
+That includes saying anything to the user, since each repeat must warn and log as it does in stock.
+"""
 
 import logging
 import warnings
 from typing import Any
+
+
+class UnrepeatableError(Exception):
+    """A call cannot be proved to repeat. The text is the reason, as the counts show it."""
 
 
 class Notices:
