@@ -14,6 +14,13 @@ extern const lk_operator lk_quantize_operators[];
 /* The procedures that serve more than one file. */
 extern const lk_procedure lk_split;
 extern const lk_procedure lk_unbind;
+/* These serve both exporters. */
+extern const lk_procedure lk_diagonal;
+extern const lk_procedure lk_fake_quantize;
+extern const lk_procedure lk_gather_repeats;
+extern const lk_procedure lk_run_indices;
+extern const lk_procedure lk_softmax;
+extern const lk_procedure lk_vector_norm;
 
 #define TERMS(...) ((const lk_term *const[]){__VA_ARGS__, NULL})
 #define TERM(what, ...) (&(const lk_term){.kind = LK_TERM_##what, __VA_ARGS__})
@@ -48,6 +55,7 @@ extern const lk_procedure lk_unbind;
 
 #define NOTHING TERM(NOTHING, .number = 0)
 #define N(integer) TERM(INTEGER, .number = (integer))
+#define R(value) TERM(REAL, .real = (value))
 #define TEXT(string) TERM(TEXT, .text = (string))
 #define LIST(...) TERM(LIST, .operands = TERMS(__VA_ARGS__))
 #define EMPTY_LIST LIST(NULL)
@@ -67,6 +75,9 @@ extern const lk_procedure lk_unbind;
 #define MULTIPLY(a, b) FACT(MULTIPLY, a, b)
 #define DIVIDE(a, b) FACT(DIVIDE, a, b)
 #define REMAINDER(a, b) FACT(REMAINDER, a, b)
+#define RATIO(a, b) FACT(RATIO, a, b)
+#define IS_NUMBER(a) FACT(IS_NUMBER, a)
+#define IS_REAL(a) FACT(IS_REAL, a)
 #define IS_LIST(a) FACT(IS_LIST, a)
 #define AS_LIST(a) FACT(AS_LIST, a)
 #define LENGTH(list) FACT(LENGTH, list)

@@ -74,10 +74,10 @@ static const lk_procedure compute_levels = PROCEDURE(
                          EMIT("Min", level, CONST_OF(high, T(FLOAT))), floor_level)),
          EMIT("Mul", EMIT("Sub", level, zero), scale)));
 
-static const lk_procedure fake_quantize = PROCEDURE(
+const lk_procedure lk_fake_quantize = PROCEDURE(
     "fake_quantize", TAKES(x, scale, zero, axis, low, high),
     RULE("a 16-bit float", ONE_OF(TYPE(x), T(FLOAT16), T(BFLOAT16)),
-         CAST(USE(fake_quantize, CAST(x, T(FLOAT)), scale, zero, axis, low, high), TYPE(x))),
+         CAST(USE(lk_fake_quantize, CAST(x, T(FLOAT)), scale, zero, axis, low, high), TYPE(x))),
     RULE("a double", EQUAL(TYPE(x), T(DOUBLE)),
          CAST(USE(compute_levels, x, scale, zero, axis, low, high), T(DOUBLE))),
     RULE("a range within uint8", WHEN(WITHIN(0, 255), NOT(FRACTIONAL_ZERO)),
@@ -130,10 +130,10 @@ static const lk_procedure finish =
 
 const lk_operator lk_quantize_operators[] = {
     {"aten::fake_quantize_per_tensor_affine", TAKES(x, scale, zero, DECODED(low), DECODED(high)),
-     USE(fake_quantize, x, scale, zero, NOTHING, low, high)},
+     USE(lk_fake_quantize, x, scale, zero, NOTHING, low, high)},
     {"aten::fake_quantize_per_channel_affine",
      TAKES(x, scale, zero, DECODED(axis), DECODED(low), DECODED(high)),
-     USE(fake_quantize, x, scale, zero, axis, low, high)},
+     USE(lk_fake_quantize, x, scale, zero, axis, low, high)},
     LINEAR("linear", 0),
     LINEAR("linear_relu", 1),
     CONV("conv1d", "conv1d", 0),

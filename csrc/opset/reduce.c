@@ -34,7 +34,7 @@ static const lk_procedure normalize = PROCEDURE(
     RULE("a scalar", IS_SCALAR(x), SQUEEZE(EMIT_NAMED(op, UNSQUEEZE(x, N(0)), AXIS(N(0))), N(0))),
     RULE("a tensor", OTHERWISE, EMIT_NAMED(op, x, AXIS(dim))));
 
-static const lk_procedure softmax = PROCEDURE(
+const lk_procedure lk_softmax = PROCEDURE(
     "softmax", TAKES(op, x, dim, type), RULE("no dtype", UNKNOWN(type), USE(normalize, op, x, dim)),
     RULE("the input's own dtype", EQUAL(TYPE(x), type), CAST(USE(normalize, op, x, dim), type)),
     RULE("another dtype", OTHERWISE,
@@ -50,10 +50,10 @@ static const lk_procedure frobenius_norm =
 
 /* torch.norm(x, "fro") is traced as this. `norm` is stock's helper, which ignores `keepdim` when
  * it reduces every dim. */
-static const lk_procedure vector_norm =
+const lk_procedure lk_vector_norm =
     PROCEDURE("vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
               RULE("the dim of a scalar", WHEN(dims, IS_SCALAR(x)),
-                   USE(vector_norm, norm, x, order, NOTHING, keepdim, dtype)),
+                   USE(lk_vector_norm, norm, x, order, NOTHING, keepdim, dtype)),
               RULE("every dim, kept", WHEN(UNKNOWN(dims), keepdim, NOT(IS_SCALAR(x))),
                    LET(norm, CALL_NAMED(norm, x, order, dims, N(0), dtype)),
                    SHAPED(EMIT("Expand", norm, FILLED(EMIT("Shape", EMIT("Shape", x)), 1)), norm,
@@ -80,7 +80,7 @@ static const lk_procedure sum =
 
 #define SOFTMAX(name, onnx)                                                                        \
     {name, TAKES(x, DECODED(dim), DECODED(dtype)),                                                 \
-     USE(softmax, TEXT(onnx), x, dim, ONNX_TYPE(dtype))}
+     USE(lk_softmax, TEXT(onnx), x, dim, ONNX_TYPE(dtype))}
 
 const lk_operator lk_reduce_operators[] = {
     SOFTMAX("aten::softmax", "Softmax"),
@@ -88,7 +88,7 @@ const lk_operator lk_reduce_operators[] = {
     {"aten::frobenius_norm", TAKES(x, dims, DECODED(keepdim)),
      USE(frobenius_norm, x, dims, keepdim)},
     {"aten::linalg_vector_norm", TAKES(norm, x, order, dims, keepdim, dtype),
-     USE(vector_norm, norm, x, order, dims, keepdim, dtype)},
+     USE(lk_vector_norm, norm, x, order, dims, keepdim, dtype)},
     {"aten::sum", TAKES(x, dims, DECODED(keepdim), DECODED(dtype), op),
      USE(sum, ANY(op, TEXT("ReduceSum")), x, dims, keepdim, ONNX_TYPE(dtype))},
     {0},

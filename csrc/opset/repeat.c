@@ -29,7 +29,7 @@ NAME(tail);
 
 /* i, counts[i] times over, for each i. It marks where each run starts and counts the marks, in
  * linear time. Empty runs are set aside, since they would start where the next one does. */
-static const lk_procedure run_indices = PROCEDURE(
+const lk_procedure lk_run_indices = PROCEDURE(
     "run_indices", TAKES(counts),
     RULE("always", OTHERWISE, LET(ends, RUNNING_SUM(counts)),
          LET(total, EMIT("ReduceSum", counts, WITH("keepdims_i", N(1)))),
@@ -39,7 +39,7 @@ static const lk_procedure run_indices = PROCEDURE(
                          FILLED(EMIT("Shape", starts), 1), AXIS(N(0)))),
          SHAPED(PICK(kept, EMIT("Sub", RUNNING_SUM(marks), CONST(N(1)))), counts, LIST(NOTHING))));
 
-static const lk_procedure gather_repeats = PROCEDURE(
+const lk_procedure lk_gather_repeats = PROCEDURE(
     "gather_repeats", TAKES(x, repeats, dim),
     RULE("one count for all", IS_SINGLE(repeats),
          LET(size, MULTIPLY(SIZE(x, dim), ITEM(AS_LIST(CONSTANT(repeats)), N(0)))),
@@ -50,7 +50,7 @@ static const lk_procedure gather_repeats = PROCEDURE(
                 x, SIZES_WITH(x, dim, size))),
     RULE("a count for each", OTHERWISE,
          LET(counts, EMIT("Expand", CAST(repeats, T(INT64)), RUNTIME_SIZE(x, VECTOR(dim)))),
-         SHAPED(EMIT("Gather", x, USE(run_indices, counts), AXIS(dim)), x,
+         SHAPED(EMIT("Gather", x, USE(lk_run_indices, counts), AXIS(dim)), x,
                 SIZES_WITH(x, dim, NOTHING))));
 
 static const lk_procedure flattened =
@@ -111,17 +111,17 @@ static const lk_procedure repeat_along = PROCEDURE(
               ANY(POSITIVE(SIZE(x, dim)), LESS(N(1), SIZE(repeats, N(0)))), NOT(IS_IN_A_FUNCTION)),
          USE(expand_in_a_loop, x, repeats, dim, flatten)),
     RULE("any other input, flattened", flatten,
-         USE(gather_repeats, SQUEEZE(EMIT("Flatten", x, AXIS(N(0))), N(0)), repeats, dim)),
-    RULE("any other input", OTHERWISE, USE(gather_repeats, x, repeats, dim)));
+         USE(lk_gather_repeats, SQUEEZE(EMIT("Flatten", x, AXIS(N(0))), N(0)), repeats, dim)),
+    RULE("any other input", OTHERWISE, USE(lk_gather_repeats, x, repeats, dim)));
 
 static const lk_procedure repeat_interleave = PROCEDURE(
     "repeat_interleave", TAKES(x, repeats, dim),
     /* This overload's second argument is the size of its output. */
     RULE("the counts alone", ANY(NOT(GIVEN(repeats)), EQUAL(LENGTH(SOURCE_INPUTS), N(2))),
-         CAST(USE(run_indices, CAST(x, T(INT64))), ANY(TYPE(x), T(INT64)))),
+         CAST(USE(lk_run_indices, CAST(x, T(INT64))), ANY(TYPE(x), T(INT64)))),
     RULE("no dim", UNKNOWN(dim), USE(repeat_along, x, repeats, N(0), N(1))),
     RULE("a dim of a known rank", RANK(x), USE(repeat_along, x, repeats, FROM_FRONT(dim, x), N(0))),
-    RULE("a dim of an unknown rank", OTHERWISE, USE(gather_repeats, x, repeats, dim)));
+    RULE("a dim of an unknown rank", OTHERWISE, USE(lk_gather_repeats, x, repeats, dim)));
 
 const lk_operator lk_repeat_operators[] = {
     {"aten::repeat_interleave", TAKES(x, repeats, DECODED(dim)),

@@ -1,7 +1,7 @@
-/* Lowering rules as data. python/opset/interpreter.c runs them, and notation.h is how they are
- * written.
+/* Lowering rules as data, for both ONNX exporters. python/opset/interpreter.c runs them, and
+ * notation.h is how they are written.
  *
- * A term evaluates to a graph value, an integer, a text, a list, or nothing, which also stands for
+ * A term evaluates to a graph value, a number, a text, a list, or nothing, which also stands for
  * "not known at export". Operands are evaluated from left to right. That order matters: the names
  * in a model come from the order in which nodes are made, dead ones included.
  *
@@ -16,6 +16,7 @@ typedef enum {
     LK_TERM_NAME,      /* a parameter or a local; its address is its identity */
     LK_TERM_NOTHING,   /* None */
     LK_TERM_INTEGER,   /* `number` */
+    LK_TERM_REAL,      /* `real` */
     LK_TERM_TEXT,      /* `text` */
     LK_TERM_LIST,      /* of the operands */
     LK_TERM_FACT,      /* the lk_fact in `number`, of the operands */
@@ -44,6 +45,9 @@ typedef enum {
     LK_FACT_MULTIPLY, /* also repeats a list */
     LK_FACT_DIVIDE,   /* rounds down */
     LK_FACT_REMAINDER,
+    LK_FACT_RATIO, /* divides without rounding */
+    LK_FACT_IS_NUMBER,
+    LK_FACT_IS_REAL,
     LK_FACT_IS_LIST,
     LK_FACT_AS_LIST, /* (a node's one output, or its several) */
     LK_FACT_LENGTH,
@@ -54,6 +58,7 @@ typedef enum {
     LK_FACT_WITHOUT,  /* (list, item): the item may be nothing */
     LK_FACT_CONTAINS, /* (list, item): the item may be nothing */
 
+    /* The rest are facts of the graph, which each emitter finds in its own way. */
     LK_FACT_GIVEN,    /* (argument): false of nothing, and of the graph's None */
     LK_FACT_SIZES,    /* (value): a dynamic size is nothing */
     LK_FACT_TYPE,     /* (value): an lk_onnx_type */
@@ -92,6 +97,7 @@ typedef struct lk_procedure lk_procedure;
 typedef struct lk_term {
     lk_term_kind kind;
     int64_t number;
+    double real;
     const char *text;
     const lk_procedure *procedure;
     const struct lk_term *const *operands;
@@ -116,6 +122,16 @@ typedef struct {
     const lk_term *body;
 } lk_operator;
 
+/* Mends the default exporter's lowering of some operators. Its names stand for the call's
+ * arguments, as torch's schema calls them, and for `op` and `result`; see fixes/notation.h. */
+typedef struct {
+    const char *name;      /* which users see */
+    const char *operators; /* as "mean.dim prims::var". One without a namespace is aten's */
+    const char *fault;     /* of stock, for the docs */
+    const lk_term *guard;  /* holds only for calls that stock gets wrong */
+    const lk_term *body;
+} lk_fix;
+
 /* The most parameters and locals that a rule may bind. */
 #define LK_MOST_NAMES 24
 
@@ -124,5 +140,8 @@ extern const lk_operator *const lk_opset13[];
 
 /* Null if there is none of that name. */
 const lk_operator *lk_opset13_find(const char *name);
+
+/* One array for each file in fixes/. The first fix whose guard holds serves a call. */
+extern const lk_fix *const lk_fixes[];
 
 #endif

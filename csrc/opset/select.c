@@ -116,7 +116,7 @@ static const lk_procedure first_cell = PROCEDURE(
 #define ROOM(dim, at) EMIT("Sub", RUNTIME_SIZE(x, CONST(dim)), CONST(ITEM(corner, N(at))))
 
 /* Picks the cells and does no arithmetic on them, so that every value and type survives. */
-static const lk_procedure diagonal = PROCEDURE(
+const lk_procedure lk_diagonal = PROCEDURE(
     "diagonal", TAKES(x, offset, dim1, dim2),
     RULE("an unknown rank", UNKNOWN(RANK(x)),
          REFUSE("the input's rank must be known at export", x)),
@@ -134,6 +134,6 @@ const lk_operator lk_select_operators[] = {
     {"aten::where", TAKES(condition, x, y, DECODED(count)), USE(where, condition, x, y, count)},
     {"aten::nonzero_numpy", TAKES(x, DECODED(count)), USE(lk_unbind, USE(nonzero, x), N(1), count)},
     {"aten::diagonal", TAKES(x, DECODED(offset), DECODED(dim1), DECODED(dim2)),
-     USE(diagonal, x, offset, dim1, dim2)},
+     USE(lk_diagonal, x, offset, dim1, dim2)},
     {0},
 };

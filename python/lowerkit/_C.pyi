@@ -98,6 +98,17 @@ def opset_find(versions: dict[int, Any], opset: int, base_opset: int, /) -> Any:
 def opset_tables() -> tuple[list[Any], list[Any], int]:
     """The operators, the procedures, and the most names that a rule may bind."""
 
+def fix_list() -> list[tuple[str, str, str]]:
+    """The name, the operators and stock's fault of each fix of the default exporter, in order."""
+
+def fix_apply(
+    number: int, emitter: object, arguments: dict[str, Any], fired: list[tuple[str, str]] = ..., /
+) -> Any:
+    """The results of this fix for a call, or None if its guard does not hold."""
+
+def fix_tables() -> tuple[list[Any], list[Any]]:
+    """The body and the guard of each fix, and the procedures that they use."""
+
 def nnapi_lower(
     values: tuple[object, ...],
     inputs: tuple[tuple[tuple[int, ...], int, float, int, bool], ...],

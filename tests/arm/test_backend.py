@@ -97,6 +97,15 @@ def test_float32(lowered_like_stock, monkeypatch):
     assert_agrees(reference(blob, inputs[0].numpy()), model, inputs)
 
 
+def test_rounding_takes_a_tie_to_the_even_number():
+    x = torch.tensor([-2.5, -1.5, -0.5, -0.3, -0.7, 0.5, 1.5, 2.5, 0.49999997, 8388609.0, -0.25])
+    model = Computed(lambda _, x: x.round() + 1)
+    with lowerkit.patched("arm"):
+        [blob], _ = lowered(torch.export.export(model, (x,)), "TOSA-1.0+FP")
+        assert lowerkit.status()["arm"].fixes or has("executorch>=1.6")
+    assert_agrees(reference(blob, x.numpy()), model, (x,))
+
+
 def test_bfloat16(lowered_like_stock):
     model, inputs = network(torch.bfloat16)
     [blob] = lowered_like_stock(model, inputs, "TOSA-1.1+FP+bf16")

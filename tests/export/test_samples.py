@@ -1,6 +1,5 @@
 """The samples that torch ships for its own tests, each called several times so that replay runs."""
 
-import functools
 import itertools
 
 import pytest
@@ -8,24 +7,12 @@ import torch
 from torch.utils import _pytree
 
 from support.programs import IS_SWEEP, Function, all_axes, like_stock, needs_replay, sample
+from support.samples import samples_of
 
 pytestmark = needs_replay
 
 # Importing the samples takes seconds, so each test finds its own by number.
 SHARES = 120
-
-
-@functools.cache
-def samples_of(kind):
-    flags = torch.backends.__allow_nonbracketed_mutation_flag  # torch's test code freezes flags
-    from torch.testing._internal import common_methods_invocations, common_modules, hop_db
-
-    torch.backends.__dict__["m"].__allow_nonbracketed_mutation_flag = flags
-    return {
-        "operators": common_methods_invocations.op_db,
-        "modules": common_modules.module_db,
-        "higher-order": hop_db.hop_db,
-    }[kind]
 
 
 def repeated(calls, **members):

@@ -5,11 +5,14 @@ import collections
 
 import ml_dtypes
 import numpy as np
+import onnx_ir as ir
 import pytest
 import torch
 import tosa_serializer
+from onnxscript import opset18
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.onnx._internal.exporter import _building
 from torch.onnx._internal.torchscript_exporter import jit_utils
 
 import lowerkit
@@ -23,6 +26,7 @@ from lowerkit.arm import serializer
 from lowerkit.higher_order_ops import map as maps
 from lowerkit.nnapi._convert.records import Records
 from lowerkit.onnx._dynamo.ir_objects import HOST as IR_HOST
+from lowerkit.onnx._fixes import calls
 from lowerkit.onnx._opset13 import interpreter
 from nnapi import conversion
 from onnx_edit import kit
@@ -217,6 +221,27 @@ def test_a_lowering(operator):
         return str(graph)
 
     assert_withstands([OBJECT], lower, watched=[*interpreter.HOST_PARTS.values()])
+
+
+def test_a_fix():
+    class Floor(torch.nn.Module):
+        def forward(self, x):
+            return x // x
+
+    program = torch.export.export(Floor(), (torch.ones(2),))
+    [node] = program.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.floor_divide.default
+    )
+    number = [name for name, _, _ in _C.fix_list()].index("floor_division")
+
+    def lower():
+        x = ir.Value(name="x", type=ir.TensorType(ir.DataType.FLOAT), shape=ir.Shape([2]))
+        call = calls.Call(node, None, 18, [x, x], {}, _building.OpRecorder(opset18, {}))
+        assert _C.fix_apply(number, call, call._arguments()) is not None
+        return [each.op_type for each in call.recorder.nodes]
+
+    assert_withstands([OBJECT], lower)
+    assert_withstands([OBJECT], _C.fix_list)
 
 
 @pytest.mark.parametrize("rows", [3, 20])

@@ -78,7 +78,7 @@ def test_an_install_runs_an_export(source, clone, request, tmp_path):
     Path(packages, "hosts.pth").write_text(f"{hosts}\n")
     (tmp_path / "export.py").write_text(EXPORT)
     report = run(home / "bin" / "lowerkit", "run", "--verify", "export.py", cwd=tmp_path).stderr
-    assert "verified 1 export: 1 same as stock\n" in report
+    assert "compared 1 export: 1 with the same bytes as stock\n" in report
     assert "accelerated onnx (1 call" in report
 
 

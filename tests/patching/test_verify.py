@@ -8,7 +8,7 @@ from support import listing, python
 from support.hosts import needs
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-AGREE, DIFFER = "the bytes agree with stock's", "the bytes DIFFER from stock's"
+AGREE, DIFFER = "same bytes as stock", "the bytes DIFFER from stock's"
 
 START = """
 import io, os, pathlib, torch, warnings
@@ -70,8 +70,11 @@ def test_each_torchscript_export_gets_a_verdict_and_the_script_sees_no_change(tm
         for where in ("'b.onnx'", "a BytesIO", "a BufferedWriter")
     ]
     assert re.match(f"ONNX export to 'mended.onnx': {DIFFER} .'mended.onnx' from byte", lines[4])
-    assert lines[5].endswith("not verified (the destination cannot be read back)")
-    assert lines[6] == "verified 5 exports: 4 same as stock, 1 different; 1 not verified"
+    assert lines[5].endswith("not compared (the destination cannot be read back)")
+    assert (
+        lines[6]
+        == "compared 5 exports: 4 with the same bytes as stock, 1 different; 1 not compared"
+    )
     assert lines[7].startswith("accelerated onnx (6 calls")
 
 
@@ -100,7 +103,7 @@ def test_stock_does_not_start_in_the_middle_of_another_threads_export(tmp_path):
         thread.join()
     """
     _, lines = run(tmp_path / "out", code, "--verify")
-    assert lines[2] == "verified 2 exports: 2 same as stock"
+    assert lines[2] == "compared 2 exports: 2 with the same bytes as stock"
 
 
 def test_the_default_exporter_and_its_saves(tmp_path):
@@ -127,9 +130,9 @@ def test_the_default_exporter_and_its_saves(tmp_path):
         f"ONNX export to 'a.onnx': {AGREE}",
         f"ONNX export: {AGREE}",
         f"ONNX save to 'b.onnx': {AGREE}",
-        "ONNX export to 'c.onnx': not verified",
+        "ONNX export to 'c.onnx': not compared",
         f"ONNX save to 'd.onnx': {DIFFER}",
-        "verified 4 exports: 3 same as stock, 1 different; 1 not verified",
+        "compared 4 exports: 3 with the same bytes as stock, 1 different; 1 not compared",
     ]
     assert "(stock fails with " in lines[3]
     assert "'d.onnx.data' from byte 100; it has" in lines[4]
@@ -151,7 +154,7 @@ def test_exported_programs(tmp_path):
     ]
     assert lines[2].startswith("program export: the program DIFFERS from stock's")
     assert lines[2].endswith("first nodes > add > args > [1]: 1, and stock has 0)")
-    assert lines[3] == "verified 3 exports: 2 same as stock, 1 different"
+    assert lines[3] == "compared 3 exports: 2 with the same bytes as stock, 1 different"
 
 
 def test_a_destination_that_is_left_to_stock_is_treated_as_in_a_plain_run(tmp_path):
@@ -206,4 +209,4 @@ def test_a_checker_gets_one_record_of_each_export(tmp_path):
         "ONNX True True ONNXProgram True",
         "ONNX False True NoneType True",
     ]
-    assert lines[2] == "verified 2 exports: 2 same as stock"
+    assert lines[2] == "compared 2 exports: 2 with the same bytes as stock"

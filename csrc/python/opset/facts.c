@@ -48,6 +48,9 @@ PLAIN_FACT(subtract, PyNumber_Subtract(operands[0], operands[1]))
 PLAIN_FACT(multiply, PyNumber_Multiply(operands[0], operands[1]))
 PLAIN_FACT(divide, PyNumber_FloorDivide(operands[0], operands[1]))
 PLAIN_FACT(modulo, PyNumber_Remainder(operands[0], operands[1]))
+PLAIN_FACT(ratio, PyNumber_TrueDivide(operands[0], operands[1]))
+PLAIN_FACT(is_number, PyBool_FromLong(PyLong_Check(operands[0]) || PyFloat_Check(operands[0])))
+PLAIN_FACT(is_real, PyBool_FromLong(PyFloat_Check(operands[0])))
 PLAIN_FACT(is_list, PyBool_FromLong(is_sequence(operands[0])))
 PLAIN_FACT(as_list,
            is_sequence(operands[0]) ? new_list(operands[0]) : Py_BuildValue("[O]", operands[0]))
@@ -104,7 +107,7 @@ FACT(without) {
     return kept;
 }
 
-/* ---- The graph */
+/* ---- A TorchScript graph */
 
 static bool is_something(PyObject *object) { return object && object != Py_None; }
 
@@ -347,6 +350,9 @@ const lk_fact_entry lk_facts[LK_FACT_COUNT] = {
     ENTRY(MULTIPLY, 2, 2, multiply),
     ENTRY(DIVIDE, 2, 2, divide),
     ENTRY(REMAINDER, 2, 2, modulo),
+    ENTRY(RATIO, 2, 2, ratio),
+    ENTRY(IS_NUMBER, 1, 0, is_number),
+    ENTRY(IS_REAL, 1, 0, is_real),
     ENTRY(IS_LIST, 1, 1, is_list),
     ENTRY(AS_LIST, 1, 1, as_list),
     ENTRY(LENGTH, 1, 1, length),
@@ -378,5 +384,21 @@ PyObject *lk_fact_of(const lk_lowering *lowering, lk_fact fact, PyObject *const 
             return Py_NewRef(Py_None);
         }
     }
+    return fact < LK_FACT_GIVEN ? lk_facts[fact].of(lowering, operands)
+                                : lowering->emitter->fact(lowering, fact, operands);
+}
+
+static PyObject *graph_fact(const lk_lowering *lowering, lk_fact fact, PyObject *const *operands) {
     return lk_facts[fact].of(lowering, operands);
 }
+
+static PyObject *helper(const lk_lowering *lowering, PyObject *name) {
+    return PyObject_GetItem(lowering->host->helpers, name);
+}
+
+static PyObject *refusal(const lk_lowering *lowering, PyObject *cause, PyObject *value) {
+    return PyObject_CallFunction(lowering->host->refusal, "sOO", lowering->lowered->name, cause,
+                                 value);
+}
+
+const lk_emitter lk_torchscript_emitter = {lk_add_node, graph_fact, helper, refusal};

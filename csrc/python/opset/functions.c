@@ -31,6 +31,7 @@ static PyObject *make_host(PyObject *module, PyObject *entries) {
 
 /* A converter for PyArg_ParseTuple. */
 static int read_host(PyObject *capsule, lk_lowering *lowering) {
+    lowering->emitter = &lk_torchscript_emitter;
     lowering->host = lk_host_open(&host_kind, capsule);
     return lowering->host != NULL;
 }
@@ -95,12 +96,10 @@ static PyObject *find_version(PyObject *module, PyObject *args) {
 
 /* ---- The tables as tuples, which onnx/_opset13/rule_tables.py reads */
 
-static PyObject *describe_term(PyObject *procedures, const lk_term *term);
-
 static PyObject *describe_terms(PyObject *procedures, const lk_term *const *terms) {
     PyObject *list = PyList_New(0);
     for (; list && terms && *terms; terms++) {
-        if (!lk_append(list, describe_term(procedures, *terms))) {
+        if (!lk_append(list, lk_describe_term(procedures, *terms))) {
             Py_CLEAR(list);
         }
     }
@@ -127,12 +126,12 @@ static bool describe_procedure(PyObject *procedures, const lk_procedure *procedu
     return ok || seen == 1;
 }
 
-static PyObject *describe_term(PyObject *procedures, const lk_term *term) {
+PyObject *lk_describe_term(PyObject *procedures, const lk_term *term) {
 #define KIND(name) [LK_TERM_##name] = #name
     static const char *const kinds[LK_TERM_KIND_COUNT] = {
         KIND(NAME), KIND(NOTHING),   KIND(INTEGER), KIND(TEXT),   KIND(LIST),    KIND(FACT),
         KIND(ALL),  KIND(ANY),       KIND(STEPS),   KIND(LET),    KIND(EACH),    KIND(EMIT),
-        KIND(USE),  KIND(ATTRIBUTE), KIND(CALL),    KIND(REFUSE), KIND(DECODED),
+        KIND(USE),  KIND(ATTRIBUTE), KIND(CALL),    KIND(REFUSE), KIND(DECODED), KIND(REAL),
     };
     const char *text = term->text;
     int64_t number = term->number;
@@ -157,7 +156,7 @@ static PyObject *describe_tables(PyObject *module, PyObject *unused) {
     for (const lk_operator *const *file = lk_opset13; operators && *file; file++) {
         for (const lk_operator *each = *file; operators && each->name; each++) {
             PyObject *parameters = describe_terms(procedures, each->parameters);
-            PyObject *body = parameters ? describe_term(procedures, each->body) : NULL;
+            PyObject *body = parameters ? lk_describe_term(procedures, each->body) : NULL;
             if (!lk_append(operators, Py_BuildValue("sNN", each->name, parameters, body))) {
                 Py_CLEAR(operators);
             }
@@ -179,5 +178,5 @@ int lk_add_opset_area(PyObject *module) {
         {"opset_tables", describe_tables, METH_NOARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
-    return PyModule_AddFunctions(module, functions);
+    return lk_add_fix_functions(module) ? PyModule_AddFunctions(module, functions) : -1;
 }

@@ -7,6 +7,7 @@
 /* The names that one operator or procedure has bound. It owns their values. */
 typedef struct {
     const lk_lowering *lowering;
+    PyObject *arguments; /* of a fix, by name. One that the call lacks is nothing */
     size_t count;
     const lk_term *names[LK_MOST_NAMES];
     PyObject *values[LK_MOST_NAMES];
@@ -19,9 +20,7 @@ PyObject *lk_refuse(const lk_lowering *lowering, PyObject *value, const char *fo
     va_start(details, format);
     PyObject *cause = PyUnicode_FromFormatV(format, details);
     va_end(details);
-    PyObject *error = cause ? PyObject_CallFunction(lowering->host->refusal, "sOO",
-                                                    lowering->lowered->name, cause, value)
-                            : NULL;
+    PyObject *error = cause ? lowering->emitter->refusal(lowering, cause, value) : NULL;
     if (error) {
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     }
@@ -65,6 +64,9 @@ static void release(frame *scope) {
 
 static PyObject *look_up(frame *scope, const lk_term *name) {
     const size_t slot = slot_of(scope, name);
+    if (slot == scope->count && scope->arguments) {
+        return PyObject_CallMethod(scope->arguments, "get", "s", name->text);
+    }
     return slot < scope->count ? Py_NewRef(scope->values[slot])
                                : PyErr_Format(PyExc_SystemError, "`%s` is unbound", name->text);
 }
@@ -161,8 +163,10 @@ static PyObject *emit(frame *scope, const lk_term *term) {
         ok = add_part(scope, *operand, &parts);
     }
     PyObject *inputs = ok ? PyList_AsTuple(parts.inputs) : NULL;
-    PyObject *result =
-        inputs ? lk_add_node(scope->lowering, name, inputs, parts.outputs, parts.attributes) : NULL;
+    const lk_lowering *lowering = scope->lowering;
+    PyObject *result = inputs ? lowering->emitter->add_node(lowering, name, inputs, parts.outputs,
+                                                            parts.attributes)
+                              : NULL;
     Py_XDECREF(name);
     Py_XDECREF(inputs);
     Py_XDECREF(parts.inputs);
@@ -174,9 +178,8 @@ static PyObject *call_helper(frame *scope, const lk_term *term) {
     const lk_lowering *lowering = scope->lowering;
     PyObject *list = list_of(scope, term->operands);
     PyObject *named = list ? PyList_GetItem(list, 0) : NULL;
-    PyObject *helper = named && PyUnicode_Check(named)
-                           ? PyObject_GetItem(lowering->host->helpers, named)
-                           : Py_XNewRef(named);
+    PyObject *helper = named && PyUnicode_Check(named) ? lowering->emitter->helper(lowering, named)
+                                                       : Py_XNewRef(named);
     /* The graph takes the place of the helper's name. */
     const bool ok = helper && PyList_SetItem(list, 0, Py_NewRef(lowering->context)) == 0;
     PyObject *arguments = ok ? PyList_AsTuple(list) : NULL;
@@ -243,6 +246,8 @@ static PyObject *evaluate(frame *scope, const lk_term *term) {
         return Py_NewRef(Py_None);
     case LK_TERM_INTEGER:
         return PyLong_FromLongLong(term->number);
+    case LK_TERM_REAL:
+        return PyFloat_FromDouble(term->real);
     case LK_TERM_TEXT:
         return PyUnicode_FromString(term->text);
     case LK_TERM_LIST:
@@ -316,6 +321,13 @@ PyObject *lk_lower(const lk_lowering *lowering, PyObject *arguments) {
                        is_decoded ? decode(lowering, name, argument) : Py_NewRef(argument));
     }
     PyObject *result = ok ? evaluate(&scope, lowering->lowered->body) : NULL;
+    release(&scope);
+    return result;
+}
+
+PyObject *lk_evaluate_for(const lk_lowering *lowering, const lk_term *term, PyObject *arguments) {
+    frame scope = {.lowering = lowering, .arguments = arguments};
+    PyObject *result = evaluate(&scope, term);
     release(&scope);
     return result;
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import collections
 import itertools
 import os
 import sys
@@ -14,14 +15,15 @@ from lowerkit._hooks import TARGETS, WATCHING
 from lowerkit._patching import switches
 from lowerkit._wording import as_line, counted, say
 
-_FLAGS_WITH_A_VALUE = ("--only",)
+_FLAGS_WITH_A_VALUE = ("--only", "--also")
 
 
 def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
     if not any(host in sys.modules for host in ("torch", "onnxruntime")):
         return "this process imported neither torch nor onnxruntime"
     causes = ["this process finished no export that lowerkit serves"]
-    if off := [name for name, status in statuses.items() if status.state == "off"]:
+    usual = (name for name in statuses if not TARGETS[name].needs_naming)
+    if off := [name for name in usual if statuses[name].state == "off"]:
         causes.append(f"{', '.join(off)} {'was' if len(off) == 1 else 'were'} off")
     hooks = [hook for status in statuses.values() for hook in status.hooks.values()]
     if any(hook.reason == switches.SKIPPED for hook in hooks):
@@ -29,19 +31,29 @@ def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
     return ", and ".join(causes)
 
 
+def _fixes() -> collections.Counter[str]:
+    """How often each fix has changed a model, in all targets."""
+    each_targets = (collections.Counter(status.fixes) for status in lowerkit.status().values())
+    return sum(each_targets, collections.Counter())
+
+
 def summary() -> str:
-    """One line on what was accelerated and what fell back."""
+    """One line on what was accelerated, what was mended and what fell back."""
     served, left, statuses = [], [], lowerkit.status()
     for name, status in statuses.items():
-        if status.calls:
+        if calls := status.calls - sum(status.fixes.values()):
             caveat = f", untested with {status.untested}" if status.untested else ""
-            served.append(f"{name} ({counted(status.calls, 'call')}{caveat})")
+            served.append(f"{name} ({counted(calls, 'call')}{caveat})")
         for reason, count in status.fallback_reasons.items():
             left.append(f"{name} ({counted(count, 'call')}: {reason})")
         if status.declined:
             left.append(f"{name} ({status.declined})")
     accelerated = ", ".join(served) or f"nothing ({_why_idle(statuses)})"
-    return as_line(f"accelerated {accelerated}; fell back on {', '.join(left) or 'nothing'}")
+    fixes = ", ".join(f"{name} ({count})" for name, count in _fixes().items())
+    mended = fixes and f"; mended {fixes}"
+    return as_line(
+        f"accelerated {accelerated}{mended}; fell back on {', '.join(left) or 'nothing'}"
+    )
 
 
 def _say_at_exit(line: Callable[[], str]) -> None:
@@ -54,7 +66,7 @@ def _start_verifying() -> None:
     from lowerkit._verify import exports
     from lowerkit._verify.against_stock import StockChecker
 
-    checker = StockChecker(become_stock=lowerkit.unpatch)
+    checker = StockChecker(become_stock=lowerkit.unpatch, fixes=_fixes)
     exports.checkers.append(checker.check)
     switches.hold([WATCHING])
     _say_at_exit(checker.summary)
@@ -91,6 +103,8 @@ def _run(options: argparse.Namespace) -> int:
     if options.no_progress:
         lowerkit.set_progress(False)
     lowerkit.patch(*options.only)
+    for target in options.also:
+        lowerkit.patch(target)
     _say_at_exit(summary)
     if options.verify:
         _start_verifying()
@@ -114,6 +128,13 @@ def add_parser(commands: Any) -> None:
         default=[],
         choices=list(TARGETS),
         help="patch only this target; may be repeated",
+    )
+    parser.add_argument(
+        "--also",
+        action="append",
+        default=[],
+        choices=[name for name, target in TARGETS.items() if target.needs_naming],
+        help="also patch this target, which is otherwise off",
     )
     parser.add_argument(
         "--verify",

@@ -25,16 +25,19 @@ class Hook(NamedTuple):
 class Target(NamedTuple):
     covers: str
     includes: tuple[str, ...] = ()  # other targets, whose hooks it also turns on
+    needs_naming: bool = False  # `patch()` without names leaves it off
 
 
 TARGETS = {
     "onnx": Target("both ONNX exporters, and saving", ("export",)),
+    "onnx_fixes": Target("right models from the default ONNX exporter"),
     "opset13": Target("operators of the dynamo=False exporter"),
     "onnx_helper": Target("onnxruntime's DynamoOnnxHelper"),
     "arm": Target("ExecuTorch's Arm backend and TOSA", ("export",)),
     "nnapi": Target("conversion to NNAPI"),
     "map": Target("torch's map operator"),
     "export": Target("torch.export and run_decompositions"),
+    "exact_attention": Target("zeros for a query that may see no key", ("onnx_fixes",), True),
 }
 # Stands where a target does, for the hooks of `lowerkit run --verify`. Scripts cannot name it.
 WATCHING = "--verify"
@@ -44,6 +47,7 @@ _SCRIPT = "torch.onnx._internal.torchscript_exporter"
 _FX_PASSES = "torch.onnx._internal.fx.passes"
 _FOLDER = "onnxscript.optimizer._constant_folding"
 _CONVERTER = "onnxscript.version_converter._version_converter"
+_IR_PASSES = "onnx_ir.passes.common"
 _IR = "onnx-ir 1.2"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
@@ -71,7 +75,7 @@ HOOKS = [
     Hook("torch_onnx.onnx_phases", f"{_DEFAULT}._compat", "onnx"),
     Hook("torch_onnx.onnx_save", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.lowering_table", f"{_DEFAULT}._core", "onnx"),
-    Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map"),
+    Hook("torch_onnx.body_versions", f"{_DEFAULT}._torchlib.ops.hop", "onnx map onnx_fixes"),
     Hook("torch_onnx.program_scope", f"{_DEFAULT}._onnx_program", "onnx"),
     Hook("torch_onnx.type_promotion", f"{_FX_PASSES}.type_promotion", "onnx", "torch 2.13"),
     Hook("torch_onnx.repeated_translations", f"{_DEFAULT}._core", "onnx", f"torch 2.13, {_IR}"),
@@ -81,7 +85,13 @@ HOOKS = [
     Hook("onnxscript.opset_conversion", _CONVERTER, "onnx", f"onnxscript 0.7.2, {_IR}"),
     Hook("onnx_ir.operator_signatures", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
-    Hook("onnx_ir.unused_nodes", "onnx_ir.passes.common.unused_removal", "onnx", _IR),
+    Hook("onnx_ir.unused_nodes", f"{_IR_PASSES}.unused_removal", "onnx", _IR),
+    Hook("torch_onnx.mended_tracing", f"{_DEFAULT}._core", "onnx_fixes"),
+    Hook("torch_onnx.mended_lowerings", f"{_DEFAULT}._core", "onnx_fixes"),
+    Hook("torch_onnx.masked_rows", f"{_DEFAULT}._core", "exact_attention"),
+    Hook("onnxscript.sound_rewrites", "onnxscript.rewriter._rewrite_rule", "onnx_fixes"),
+    Hook("onnxscript.sound_folds", _FOLDER, "onnx_fixes"),
+    Hook("onnx_ir.separate_draws", f"{_IR_PASSES}.common_subexpression_elimination", "onnx_fixes"),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_phases", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
@@ -104,6 +114,7 @@ HOOKS = [
     Hook("executorch.arm_constant_folding", f"{_ARM}._passes.fuse_constant_ops_pass", "arm"),
     Hook("executorch.arm_conv_folding", f"{_ARM}._passes.rewrite_conv_pass", "arm"),
     Hook("executorch.arm_equal_weights", f"{_ARM}._passes.fuse_equal_placeholders_pass", "arm"),
+    Hook("executorch.arm_rounding", f"{_ARM}._passes.decompose_round_pass", "arm"),
     Hook("executorch.executorch_scope", "executorch.exir.program._program", "arm"),
     Hook("nnapi.nnapi_serialize", "torch.backends._nnapi.serializer", "nnapi"),
     Hook("nnapi.nnapi_convert", "torch.backends._nnapi.prepare", "nnapi"),

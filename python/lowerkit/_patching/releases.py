@@ -5,9 +5,16 @@ import re
 import sys
 
 _TORCH = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
+_DEFAULT_EXPORTER = {
+    "torch": _TORCH,
+    "onnxscript": ("0.5.7", "0.7.2"),
+    "onnx-ir": ("0.1.13", "1.2.0"),
+}
 
 TESTED: dict[str, dict[str, tuple[str, ...]]] = {
-    "onnx": {"torch": _TORCH, "onnxscript": ("0.5.7", "0.7.2"), "onnx-ir": ("0.1.13", "1.2.0")},
+    "onnx": _DEFAULT_EXPORTER,
+    "onnx_fixes": _DEFAULT_EXPORTER,
+    "exact_attention": _DEFAULT_EXPORTER,
     "opset13": {"torch": _TORCH},
     "onnx_helper": {"onnxruntime": ("1.32.0",)},
     "arm": {

@@ -35,6 +35,7 @@ class HookStatus(_Status):
         reason: Why it is not active.
         calls: How often it has done its work since the process began.
         fallbacks, fallback_reasons: How often it left that to stock, in all and by reason.
+        fixes: How often each of its fixes has changed a model, by the fix's name.
         description: What it does, in one line.
 
     Example:
@@ -43,6 +44,7 @@ class HookStatus(_Status):
         ('off', 'not patched')
     """
 
+    fixes: Mapping[str, int] = MappingProxyType({})
     _module = ""
 
     @property
@@ -59,6 +61,7 @@ class TargetStatus(_Status):
         reason: Why it is not active, or else `declined` and `untested` together.
         calls: The calls that it has served since the process began.
         fallbacks, fallback_reasons: The calls that it left to stock, in all and by reason.
+        fixes: How often each fix has changed a model, by its name in docs/differences.md.
         declined: Which of its hooks declined and why, or "".
         untested: The hosts whose release was not tested, such as "torch 2.10.0", or "".
         hooks: A `HookStatus` for each of its hooks, by name.
@@ -67,6 +70,7 @@ class TargetStatus(_Status):
         >>> state, reason, calls, fallbacks, reasons = lowerkit.status()["onnx"]
     """
 
+    fixes: Mapping[str, int] = MappingProxyType({})
     declined = ""
     untested = ""
     hooks: Mapping[str, HookStatus] = MappingProxyType({})

@@ -148,7 +148,7 @@ def _chosen(names: tuple[str, ...]) -> tuple[str, ...]:
     for name in names:
         if not isinstance(name, str) or name not in TARGETS:
             raise ValueError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
-    return names or tuple(TARGETS)
+    return names or tuple(name for name, target in TARGETS.items() if not target.needs_naming)
 
 
 def patch(*targets: str) -> None:
@@ -157,14 +157,16 @@ def patch(*targets: str) -> None:
     The hooks that the variable LOWERKIT_SKIP names at this moment stay off.
 
     Args:
-        *targets: What to turn on. With none, it is all of these.
+        *targets: What to turn on. With none, it is all of these but the last.
             "export": torch.export.export and run_decompositions.
             "onnx": both ONNX exporters, and saving. It includes "export".
+            "onnx_fixes": right models from the default ONNX exporter, where stock is wrong.
             "opset13": the operators of the `dynamo=False` exporter.
             "onnx_helper": onnxruntime's DynamoOnnxHelper.
             "arm": ExecuTorch's Arm backend and TOSA. It includes "export".
             "nnapi": conversion to NNAPI.
             "map": torch's map operator.
+            "exact_attention": zeros for a query that may see no key. It includes "onnx_fixes".
 
     Raises:
         ValueError: A name is no target. Nothing is turned on then.
@@ -188,7 +190,7 @@ def unpatch(*targets: str) -> None:
         >>> lowerkit.unpatch("opset13")
     """
     with _lock:
-        for target in _chosen(targets):
+        for target in _chosen(targets or tuple(TARGETS)):
             _holders[target].clear()
         _undo_unwanted()
 
@@ -198,7 +200,7 @@ def patched(*targets: str) -> Iterator[None]:
     """Keep targets on inside a `with` block. Those that were on before it stay on.
 
     Args:
-        *targets: Names as for `patch`. With none, it is all of them.
+        *targets: Names as for `patch`. With none, it is those that `patch()` turns on.
 
     Example:
         >>> with lowerkit.patched("onnx"):
@@ -233,6 +235,7 @@ def _hook_status(hook: Hook, is_wanted: bool) -> HookStatus:
     else:
         state, reason = "waiting", f"{hook.host} is not imported yet"
     status = HookStatus(state, reason, *_counts(hook))
+    status.fixes = dict(tallies[hook].fixes)
     status._module = f"lowerkit._hooks.{hook.path}"
     return status
 
@@ -250,6 +253,7 @@ def _target_status(target: str, hooks: dict[Hook, HookStatus]) -> TargetStatus:
     else:
         reason = own[state].reason if _holders[target] else "not patched"
     status = TargetStatus(state, reason, *_counts(target))
+    status.fixes = dict(tallies[target].fixes)
     status.declined, status.untested = declined, untested
     status.hooks = {hook.name: each for hook, each in hooks.items()}
     return status

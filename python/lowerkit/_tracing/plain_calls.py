@@ -48,7 +48,7 @@ def _candidate(func: Any) -> str | None:
     """What the operator's nodes are named after, or None if the tracer treats it specially."""
     if not is_built_in(func) or func in _SPECIAL or torch.Tag.data_dependent_output in func.tags:
         return None
-    return torch.fx.Graph()._target_to_str(func.overloadpacket.__name__)
+    return str(torch.fx.Graph()._target_to_str(func.overloadpacket.__name__))
 
 
 def _nodes_for_tensors(items: Any, tracked: Any, sizes: list[Any]) -> list[Any]:
@@ -112,7 +112,7 @@ def run(tracer: Any, node: Node, args: Any, kwargs: dict[str, Any]) -> Any:
     """Calls the node's operator, and makes the node the origin of the result."""
     was_lazy, tracer.enable_thunkify = tracer.enable_thunkify, True
     try:
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        result = node.target(*args, **kwargs)
     finally:
         tracer.enable_thunkify = was_lazy
     return proxy_tensor.track_tensor_tree(result, Proxy(node, tracer), constant=None, tracer=tracer)

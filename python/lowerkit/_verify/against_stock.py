@@ -24,9 +24,9 @@ Verdict = Literal["same", "different", "unverified"]
 
 _BLOCK = 1 << 20
 _PHRASES: dict[Verdict, str] = {
-    "same": "the bytes agree with stock's",
+    "same": "same bytes as stock",
     "different": "the bytes DIFFER from stock's",
-    "unverified": "not verified",
+    "unverified": "not compared",
 }
 _PROGRAM_PHRASES: dict[Verdict, str] = _PHRASES | {
     "same": "the program agrees with stock's",
@@ -123,10 +123,15 @@ def _compare_programs(stock_folder: Path, our_folder: Path) -> tuple[Verdict, st
 
 
 class StockChecker:
-    """The checker of `--verify`. `become_stock` turns every target off, and runs in the child."""
+    """The checker of `--verify`. `become_stock` turns every target off, and runs in the child.
 
-    def __init__(self, become_stock: Callable[[], object]) -> None:
-        self._become_stock = become_stock
+    `fixes` counts those that have changed a model so far, by name.
+    """
+
+    def __init__(
+        self, become_stock: Callable[[], object], fixes: Callable[[], collections.Counter[str]]
+    ) -> None:
+        self._become_stock, self._fixes = become_stock, fixes
         self._verdicts: collections.Counter[Verdict] = collections.Counter()
 
     @contextlib.contextmanager
@@ -136,7 +141,7 @@ class StockChecker:
             export.call.repeat(folder)
 
         stock_folder = export.new_folder()
-        failure = _run_stock(repeat, stock_folder)
+        failure, earlier_fixes = _run_stock(repeat, stock_folder), self._fixes()
         yield
         verdict: Verdict = "unverified"
         compare, phrases = _compare_files, _PHRASES
@@ -148,10 +153,14 @@ class StockChecker:
         except Exception as error:  # the export itself has succeeded
             detail = f"{type(error).__name__}: {error}"
         self._verdicts[verdict] += 1
-        say(as_line(f"{export.label}: {phrases[verdict]} ({detail})"))
+        fixes = ", ".join(self._fixes() - earlier_fixes) if verdict != "same" else ""
+        cause = fixes and f"; lowerkit has mended {fixes}"
+        say(as_line(f"{export.label}: {phrases[verdict]} ({detail}){cause}"))
 
     def summary(self) -> str:
         same, different, unverified = (self._verdicts[verdict] for verdict in _PHRASES)
-        line = f"verified {counted(same + different, 'export')}: {same} same as stock"
+        line = (
+            f"compared {counted(same + different, 'export')}: {same} with the same bytes as stock"
+        )
         line += f", {different} different" if different else ""
-        return as_line(line + (f"; {unverified} not verified" if unverified else ""))
+        return as_line(line + (f"; {unverified} not compared" if unverified else ""))

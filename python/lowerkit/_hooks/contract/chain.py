@@ -49,8 +49,9 @@ class Rank(enum.IntEnum):
 
     REPLACES = 0
     WRAPS = 1
-    TIMES = 2
-    WATCHES = 3
+    MENDS = 2
+    TIMES = 3
+    WATCHES = 4
 
 
 class Layer(NamedTuple):

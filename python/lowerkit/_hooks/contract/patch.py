@@ -55,6 +55,12 @@ class Patch:
         self.tally.fallbacks[reason] += 1
         self._target_tally.fallbacks[reason] += 1
 
+    def count_fix(self, name: str) -> None:
+        """Counts a place where stock would have been wrong, for this hook and for its target."""
+        self.count_call()
+        self.tally.fixes[name] += 1
+        self._target_tally.fixes[name] += 1
+
     def put(self, slot: Slot, value: object, *, everywhere: bool = False) -> None:
         """Puts a value in place of stock's, or where stock has none."""
         self._layers.append(Layer(slot, Rank.REPLACES, lambda _: value, everywhere))

@@ -66,3 +66,11 @@ def wrap_in_export(patch: Patch, owner: Any, name: str, serve: Callable[..., Any
         return wrapper
 
     patch.layer(owner, name, build)
+
+
+def count_fix_at(patch: Patch, node: Any, fix: str) -> None:
+    """Counts it once for a node, which the optimizer meets again in each round."""
+    key = f"lowerkit.{fix}"
+    if key not in node.meta:  # which is never saved
+        node.meta[key] = True
+        patch.count_fix(fix)

@@ -42,7 +42,7 @@ def _is_for_a_pass(frame: FrameType | None) -> bool:
             # A program's own module has its code, as any other module that a user gets.
             if function == "_create_graph_module_for_export":
                 return _is_inside_onnx_exporter(frame)
-            return module.startswith(_PASSES)
+            return bool(module.startswith(_PASSES))
         frame = frame.f_back
     return False
 

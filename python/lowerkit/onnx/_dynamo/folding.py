@@ -7,6 +7,7 @@ constants. A node whose fate may rest on that data gets only its types and shape
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -93,6 +94,11 @@ def is_stocks(folder: Any) -> bool:
     kind = type(folder)
     is_plain = kind is stock.FoldConstantsPass and vars(folder).keys().isdisjoint(vars(kind))
     return is_plain and home.startswith("onnxscript.optimizer.")
+
+
+def _is_not_ours(evaluator: Any) -> bool:
+    """The guard that `onnx_fixes` puts around an evaluator reads no more than it does."""
+    return not getattr(evaluator, "__globals__", {}).get("__name__", "").startswith("lowerkit.")
 
 
 def _settings(folder: Any, model: Any) -> tuple[Any, ...]:
@@ -245,7 +251,8 @@ class Folding:
             )
 
         version = self._folder._opset_imports.get(node.domain, 0)
-        evaluators = stock.registry.lookup_evaluators(node.domain, node.op_type, version)
+        found = stock.registry.lookup_evaluators(node.domain, node.op_type, version)
+        evaluators = [inspect.unwrap(each, stop=_is_not_ours) for each in found]
         names = [getattr(evaluator, "__name__", "") for evaluator in evaluators]
         if [getattr(stock, name, None) for name in names] != evaluators:
             raise UnrepeatableError("the operator has a custom evaluator")

@@ -49,6 +49,20 @@ def _terms(described: list[Any]) -> tuple[Term, ...]:
     return tuple(Term(kind, text, number, _terms(inner)) for kind, text, number, inner in described)
 
 
+def _procedures(described: list[Any]) -> list[Procedure]:
+    return [
+        Procedure(name, _terms(parameters), tuple(Rule(title, *_terms(x)) for title, x in rules))
+        for name, parameters, rules in described
+    ]
+
+
+def read_fixes() -> tuple[list[Rule], list[Procedure]]:
+    """The default exporter's fixes, each titled by its operators, and the procedures they use."""
+    fixes, procedures = _C.fix_tables()
+    pairs = zip(_C.fix_list(), fixes, strict=True)
+    return [Rule(row[1], *_terms(parts)) for row, parts in pairs], _procedures(procedures)
+
+
 def read() -> Tables:
     operators, procedures, most_names = _C.opset_tables()
     return Tables(
@@ -56,14 +70,7 @@ def read() -> Tables:
             Procedure(name, _terms(parameters), (Rule("always", *_terms([body])),))
             for name, parameters, body in operators
         ],
-        [
-            Procedure(
-                name,
-                _terms(parameters),
-                tuple(Rule(title, *_terms(parts)) for title, parts in rules),
-            )
-            for name, parameters, rules in procedures
-        ],
+        _procedures(procedures),
         most_names,
     )
 
