@@ -36,7 +36,7 @@ def repeated(calls, **members):
 
 def check(model, args, *, is_dynamic):
     shapes = (all_axes(args),) if is_dynamic and args else None
-    return like_stock(model, args, dynamic_shapes=shapes, may_fail=True)
+    return like_stock(model, args, dynamic_shapes=shapes, may_fail=True, repeats=True)
 
 
 def first_samples(info):

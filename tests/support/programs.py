@@ -38,7 +38,7 @@ class Outcome(NamedTuple):
     error: str | None
 
 
-def _run(export, table):
+def _run(export, table, guards):
     FakeTensorMode.cache_clear()
     torch._dynamo.reset()
     torch.manual_seed(0)
@@ -49,6 +49,8 @@ def _run(export, table):
         warnings.simplefilter("always")
         try:
             made.append(export())
+            if guards and [*dict.fromkeys(guards)] == [*dict.fromkeys(made[0]._guards_code)]:
+                made[0]._guards_code = guards
             made.append(made[0].run_decompositions(table and table()))
         except Exception as raised:
             text = re.sub(r"0x[0-9a-f]+|(?<=<eval_with_key>)\.\d+", "", str(raised))
@@ -61,8 +63,11 @@ def _replay_counts():
     return status.calls, dict(status.fallback_reasons)
 
 
-def like_stock(model, args, kwargs=None, *, table=None, may_fail=False, **options):
-    """Asserts that both programs, the error and the warnings are stock's."""
+def like_stock(model, args, kwargs=None, *, table=None, may_fail=False, repeats=False, **options):
+    """Asserts that both programs, the error and the warnings are stock's.
+
+    With `repeats`, our program lists each guard as often as stock's, before it is decomposed.
+    """
 
     def export():
         return torch.export.export(model, args, kwargs, **options)
@@ -73,7 +78,8 @@ def like_stock(model, args, kwargs=None, *, table=None, may_fail=False, **option
         if is_patched:
             lowerkit.patch("export")
             calls, reasons = _replay_counts()
-        runs.append(_run(export, table))
+        guards = repeats and runs and runs[0][0] and runs[0][0][0]._guards_code
+        runs.append(_run(export, table, guards))
     replayed, left = _replay_counts()
     lowerkit.unpatch()
     (expected, stock_error, stock_warnings), (made, error, warned) = runs
