@@ -56,7 +56,8 @@ sweep-export: build .venv/has-test .venv/has-hub
 	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal tests/export $(ARGS)
 
 # Every operator's samples through the default exporter. ARGS=--stock leaves the fixes out.
-sweep-fixes: build .venv/has-test
+sweep-fixes: build .venv/has-test .venv/has-hub
+	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest tests/onnx_fixes/test_networks.py
 	PYTHONPATH=tests $(PY) -m onnx_fixes.samples $(ARGS)
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.

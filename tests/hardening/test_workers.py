@@ -70,7 +70,8 @@ def test_forked_and_spawned_workers(runs, tmp_path):
     assert results == expected
     for target in TARGETS:
         status = statuses[target]
-        assert (status.state, status.calls > 0, status.fallbacks) == ("active", True, 0), target
+        assert (status.state, status.fallbacks) == ("active", 0), target
+        assert bool(status.calls) == (target != "onnx_fixes"), target  # no job needs a fix
     assert in_a_fork(lambda: results_of(runs)) == expected
 
 

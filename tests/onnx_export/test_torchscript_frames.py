@@ -78,7 +78,7 @@ def test_lowerkit_run_writes_and_warns_as_python_does(tmp_path):
     assert ours.stdout == stock.stdout
     assert ours.stderr.startswith(stock.stderr)
     assert "accelerated onnx (1 call)" in ours.stderr
-    assert "1 same as stock" in ours.stderr
+    assert "1 with the same bytes as stock" in ours.stderr
 
 
 DYNAMIC = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}

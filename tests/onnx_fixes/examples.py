@@ -87,7 +87,7 @@ example("double_precision", lambda x: x * 0.1, doubles(1e9))
 example(
     "double_precision", lambda x: (x.log10(), torch.full_like(x, 0.3), x.norm(2.3)), doubles(3, 5)
 )
-example("double_precision", lambda x: (x.addcmul(x, x, value=0.1), x.sinc()), doubles(0.3, 5))
+example("double_precision", lambda x: (x.addcmul(x, x, value=0.1), x.sinc()), doubles(0.3, 0))
 example("double_precision", lambda x: x.addmm(x, x, alpha=0.1, beta=0.3), ramp(2, 2).double())
 example(
     "double_precision",
@@ -353,6 +353,8 @@ example(
 example("random_draws", lambda x: x.clone().normal_(), tensor(1.0))
 example("random_draws", lambda x: torch.multinomial(x, 1), torch.ones(3))
 example("random_draws", lambda x: torch.normal(0.0, x), torch.ones(2))
+example("random_draws", lambda x: x.clone().geometric_(0.3), tensor([1, 2]))
+example("integer_argument", lambda x: torch.linspace(4.3, x, 50, dtype=torch.int64), tensor(-3))
 example("full_dropout", lambda x: F.dropout(x, 1.0, True), ramp(3))
 
 # ---- Layers

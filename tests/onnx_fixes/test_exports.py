@@ -34,6 +34,10 @@ def run(proto, *inputs):
     return session.run(None, feeds)
 
 
+def operators(proto):
+    return [node.op_type for node in proto.graph.node]
+
+
 def fixes(target="onnx_fixes"):
     return lowerkit.status()[target].fixes
 
@@ -46,7 +50,7 @@ def test_a_users_lowering_wins():
         return opset18.Neg(self)
 
     proto = export(model, x, custom_translation_table={torch.ops.aten.sign.default: negate})
-    assert [node.op_type for node in proto.graph.node] == ["Neg"]
+    assert operators(proto) == ["Neg"]
     assert fixes() == before
 
 
@@ -84,6 +88,14 @@ def test_a_recurrent_layer_keeps_its_length_dynamic_in_every_export(mode, option
             shapes = ({0: torch.export.Dim.DYNAMIC},)
             proto = export(layer, torch.randn(length, 1, 2), dynamic_shapes=shapes)
         np.testing.assert_allclose(run(proto, longer)[0], layer(longer)[0].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float16])
+def test_numbers_in_a_function_that_stock_gets_right_are_no_fault(dtype):
+    model = Computed(lambda _, x: x[0].addmv(x, x[0], beta=2.5, alpha=1.5))
+    ours = export(model, torch.ones(2, 2, dtype=dtype))
+    lowerkit.unpatch()
+    assert operators(ours) == operators(export(model, torch.ones(2, 2, dtype=dtype)))
 
 
 def test_a_fix_applies_inside_a_branch():

@@ -146,4 +146,4 @@ def test_an_idle_run_says_why(project):
     variables = {"LOWERKIT_SKIP": "map_loop"}
     line = run("run", "--only", "map", "job.py", cwd=project, env=variables).stderr.splitlines()[-1]
     assert re.match(r"lowerkit: accelerated nothing \(this process finished no export", line)
-    assert re.search(r"and onnx, opset13, .* were off, and LOWERKIT_SKIP is set\)", line)
+    assert re.search(r"and onnx, .*opset13, .* were off, and LOWERKIT_SKIP is set\)", line)

@@ -121,7 +121,7 @@ def test_import_loads_no_host_and_a_later_host_is_patched():
         import lowerkit
         lowerkit.patch()
         print([m for m in ("torch", "onnx", "executorch", "onnxruntime") if m in sys.modules])
-        print({status.state for status in lowerkit.status().values()})
+        print({s.state for name, s in lowerkit.status().items() if name != "exact_attention"})
         import torch
         torch.onnx.export(torch.nn.ReLU(), (torch.ones(2),), io.BytesIO(), dynamo=False)
         status = lowerkit.status()["onnx"]

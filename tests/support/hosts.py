@@ -40,5 +40,9 @@ def needs(requirement, because):
 
 
 _HOSTS = {"arm": "executorch", "nnapi": "torch<2.16"}
-# The targets whose host is here and has the feature. The others' folders are not collected.
-TARGETS = {t: _hooks.hooks_of(t) for t in _hooks.TARGETS if has(_HOSTS.get(t, "torch"))}
+# The targets of patch() whose host is here and has the feature. Other folders are not collected.
+TARGETS = {
+    name: _hooks.hooks_of(name)
+    for name, target in _hooks.TARGETS.items()
+    if has(_HOSTS.get(name, "torch")) and not target.needs_naming
+}

@@ -59,7 +59,6 @@ static const lk_procedure integer_power = PROCEDURE(
          Where(And(Less(y, N(0)), Not(Equal(Abs(x), N(1)))), N(0), SCAN_STEP(0))));
 
 #define NUMBER_AT(position) CALL("promoted_number", N(position))
-#define MAGNITUDE(number) IF(LESS(number, N(0)), NEGATED(number), number)
 
 static const lk_procedure escapes_half =
     PROCEDURE("escapes_half", TAKES(x),

@@ -61,6 +61,9 @@ const lk_fix lk_creation_fixes[] = {
         ANY(IS_NUMBER(mean), NOT(CALL("have_one_shape", mean, std))), LET(x, LIKE(std, result)),
         LET(mean, LIKE(mean, result)),
         Add(mean, Mul(x, LIKE(DRAW("Normal", Shape(Add(mean, x))), x)))),
+    FIX("random_draws", "geometric", "is invalid for integers", ALWAYS,
+        LET(x, Log(Max(DRAW("Uniform", Shape(self)), R(1e-30)))),
+        Add(Floor(Div(x, LIKE(Log(AS(SUBTRACT(N(1), p), T(DOUBLE))), x))), N(1))),
     FIX("random_draws", "normal_functional", "gives a scalar a dim", IS_SCALAR(self),
         RESHAPE(STOCK(self), EMPTY_LIST)),
     /* The largest of weight / an exponential draw are a sample without replacement. */

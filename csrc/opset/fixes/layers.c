@@ -32,6 +32,7 @@ NAME(scales_h);
 NAME(scales_w);
 NAME(scale_factors);
 NAME(align_corners);
+NAME(factor);
 NAME(factors);
 NAME(output_size);
 NAME(is_cubic);
@@ -70,11 +71,12 @@ static const lk_procedure standardize =
 
 /* A row of weights for each element of the result, from a triangle or from Keys' cubic. */
 static const lk_procedure filter_weights = PROCEDURE(
-    "filter_weights", TAKES(x, axis, count, is_cubic),
+    "filter_weights", TAKES(x, axis, count, is_cubic, factor),
     RULE(
         "always", OTHERWISE, LET(at, EXTENT(x, axis)),
-        LET(scale, Div(LIKE(Mul(Sub(at, N(1)), Min(Sub(count, N(1)), N(1))), x),
-                       LIKE(Max(Sub(count, N(1)), N(1)), x))),
+        LET(scale, IF(factor, LIKE(RATIO(N(1), factor), x),
+                      Div(LIKE(Mul(Sub(at, N(1)), Min(Sub(count, N(1)), N(1))), x),
+                          LIKE(Max(Sub(count, N(1)), N(1)), x)))),
         LET(at,
             Div(Abs(Sub(CENTRES(at), ALONG(Mul(CENTRES(count), scale), N(1)))), Max(scale, N(1)))),
         LET(weight,
@@ -102,6 +104,10 @@ static const lk_procedure filter_weights = PROCEDURE(
 #define INPUT_SIZE SIZE(IMAGE, ADD(at, N(2)))
 #define FITTING_FACTOR CALL("fitting_factor", INPUT_SIZE, ITEM(GIVEN_FACTORS, at))
 #define FACTOR_PLACES RANGE(N(0), LENGTH(GIVEN_FACTORS))
+#define MISSES_THE_SIZE                                                                            \
+    ALL(INPUT_SIZE, IS_NUMBER(ITEM(output_size, at)),                                              \
+        LESS(N(1), MAGNITUDE(SUBTRACT(MULTIPLY(INPUT_SIZE, ITEM(GIVEN_FACTORS, at)),               \
+                                      ITEM(output_size, at)))))
 #define IS_RANGE(low, high) ALL(EQUAL(quant_min, N(low)), EQUAL(quant_max, N(high)))
 
 const lk_fix lk_layer_fixes[] = {
@@ -166,11 +172,16 @@ const lk_fix lk_layer_fixes[] = {
         EQUAL(TYPE(IMAGE), T(UINT8)), LET(x, CALL("relower", CAST(IMAGE, T(FLOAT)))),
         Min(Max(Floor(Add(x, R(0.5))), N(0)), N(255))),
     FIX("antialiased_corners", "_upsample_bilinear2d_aa _upsample_bicubic2d_aa",
-        "centres the filter on other points than torch does with `align_corners`", align_corners,
+        "centres the filter on other points than torch does with `align_corners`, or with a factor "
+        "that does not give the size",
+        ANY(align_corners, ALL(scales_h, scales_w, SOME(at, FACTOR_PLACES, MISSES_THE_SIZE))),
         LET(x, WIDE(self)), LET(at, IS_CUBIC),
-        LET(x, MatMul(x, Transpose(USE(filter_weights, x, N(3), ITEM(output_size, N(1)), at),
+        LET(x, MatMul(x, Transpose(USE(filter_weights, x, N(3), ITEM(output_size, N(1)), at,
+                                       ALL(NOT(align_corners), scales_w)),
                                    LIST(N(1), N(0))))),
-        MatMul(USE(filter_weights, x, N(2), ITEM(output_size, N(0)), at), x)),
+        MatMul(USE(filter_weights, x, N(2), ITEM(output_size, N(0)), at,
+                   ALL(NOT(align_corners), scales_h)),
+               x)),
     FIX("resize_factor",
         SMOOTH_RESIZES " upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec",
         "samples by the ratio of the rounded sizes and not by `scale_factor`, or gets another size "

@@ -55,6 +55,7 @@ extern const lk_fix lk_shape_fixes[];
 #define SOME(name, list, condition) CONTAINS(EACH(name, list, NOT(NOT(condition))), N(1))
 #define AXES_OF(value) RANGE(N(0), RANK(value))
 #define NEGATED(number) SUBTRACT(N(0), number)
+#define MAGNITUDE(number) IF(LESS(number, N(0)), NEGATED(number), number)
 /* torch lets one number stand for all the axes of a window. */
 #define PER_AXIS(list, count) IF(EQUAL(LENGTH(list), N(1)), MULTIPLY(list, count), list)
 

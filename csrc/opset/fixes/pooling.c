@@ -101,9 +101,9 @@ const lk_fix lk_pooling_fixes[] = {
     FIX("average_divisor", "avg_pool1d avg_pool2d avg_pool3d",
         "ignores `divisor_override`; is invalid where `ceil_mode` drops a last window, and for "
         "short lists",
-        ANY(KNOWN(divisor_override), DROPS_A_WINDOW, HAS_SHORT_LIST), WINDOW_LISTS,
-        LET(x, IF(IS_FLOAT(self), WIDE(self), CAST(self, T(DOUBLE)))), LET(x, BATCHED(x)),
-        LET(spatial, AS(RANGE(N(2), ADD(count, N(2))), T(INT64))),
+        ANY(KNOWN(divisor_override), DROPS_A_WINDOW, HAS_SHORT_LIST, NOT(IS_FLOAT(self))),
+        WINDOW_LISTS, LET(x, IF(IS_FLOAT(self), WIDE(self), CAST(self, T(DOUBLE)))),
+        LET(x, BATCHED(x)), LET(spatial, AS(RANGE(N(2), ADD(count, N(2))), T(INT64))),
         LET(ends, AS(EACH(at, WINDOW_AXES,
                           USE(end_padding, EXTENT(x, FROM_END), REACH, ITEM(stride, at),
                               ITEM(padding, at), ceil_mode)),

@@ -34,9 +34,8 @@ def _status(options: argparse.Namespace) -> int:
     threads = counted(lowerkit.get_num_threads(), "thread")
     print(f"lowerkit {lowerkit.__version__}, {_C.CPU_TIER} kernels, {threads}")
     statuses = lowerkit.status()
-    width = (
-        max(len(name) + 2 for s in statuses.values() for name in s.hooks) if options.hooks else 12
-    )
+    hook_names = [f"  {name}" for each in statuses.values() for name in each.hooks]
+    width = max(map(len, [*statuses, *(hook_names if options.hooks else ())]))
     for name, status in statuses.items():
         target = TARGETS[name]
         included = {hook.name for other in target.includes for hook in hooks_of(other)}

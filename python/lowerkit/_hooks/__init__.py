@@ -37,7 +37,9 @@ TARGETS = {
     "nnapi": Target("conversion to NNAPI"),
     "map": Target("torch's map operator"),
     "export": Target("torch.export and run_decompositions"),
-    "exact_attention": Target("zeros for a query that may see no key", ("onnx_fixes",), True),
+    "exact_attention": Target(
+        "zeros for a query that may see no key, if named", ("onnx_fixes",), True
+    ),
 }
 # Stands where a target does, for the hooks of `lowerkit run --verify`. Scripts cannot name it.
 WATCHING = "--verify"
@@ -49,6 +51,7 @@ _FOLDER = "onnxscript.optimizer._constant_folding"
 _CONVERTER = "onnxscript.version_converter._version_converter"
 _IR_PASSES = "onnx_ir.passes.common"
 _IR = "onnx-ir 1.2"
+_MENDED = f"torch 2.13, onnxscript 0.7.2, {_IR}"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
 
@@ -86,12 +89,17 @@ HOOKS = [
     Hook("onnx_ir.operator_signatures", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.unused_nodes", f"{_IR_PASSES}.unused_removal", "onnx", _IR),
-    Hook("torch_onnx.mended_tracing", f"{_DEFAULT}._core", "onnx_fixes"),
-    Hook("torch_onnx.mended_lowerings", f"{_DEFAULT}._core", "onnx_fixes"),
-    Hook("torch_onnx.masked_rows", f"{_DEFAULT}._core", "exact_attention"),
-    Hook("onnxscript.sound_rewrites", "onnxscript.rewriter._rewrite_rule", "onnx_fixes"),
-    Hook("onnxscript.sound_folds", _FOLDER, "onnx_fixes"),
-    Hook("onnx_ir.separate_draws", f"{_IR_PASSES}.common_subexpression_elimination", "onnx_fixes"),
+    Hook("torch_onnx.mended_tracing", f"{_DEFAULT}._core", "onnx_fixes", _MENDED),
+    Hook("torch_onnx.mended_lowerings", f"{_DEFAULT}._core", "onnx_fixes", _MENDED),
+    Hook("torch_onnx.masked_rows", f"{_DEFAULT}._core", "exact_attention", _MENDED),
+    Hook("onnxscript.sound_rewrites", "onnxscript.rewriter._rewrite_rule", "onnx_fixes", _MENDED),
+    Hook("onnxscript.sound_folds", _FOLDER, "onnx_fixes", _MENDED),
+    Hook(
+        "onnx_ir.separate_draws",
+        f"{_IR_PASSES}.common_subexpression_elimination",
+        "onnx_fixes",
+        _MENDED,
+    ),
     Hook("torchscript.torchscript_export", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_phases", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),

@@ -5,6 +5,7 @@ Either way the nodes then get the repairs that are the same for every operator.
 
 import collections
 import functools
+import inspect
 import math
 import operator
 import re
@@ -96,6 +97,8 @@ def _element_type(result: Any) -> Any:
 def _is_inlinable(lowering: Any) -> bool:
     """Whether it is a function of ONNX's without control flow, whose Python can be run as well."""
     if not isinstance(lowering, onnxscript.OnnxFunction):
+        return False
+    if "==" in inspect.getsource(lowering.function):  # which Python would take for identity
         return False
     nodes = lowering.to_function_proto().node
     return not any(node.domain or node.op_type in ("If", "Loop", "SequenceMap") for node in nodes)
@@ -212,10 +215,25 @@ class Call(Emitter):
                     node.replace_input_with(index, replaced[value])
             if needed.isdisjoint(node.outputs):
                 self.recorder.nodes.append(node)
-            else:
-                replaced.update(self._repair(node))
+                continue
+            if lowering is None:
+                self._type_numbers(node)
+            replaced.update(self._repair(node))
         results = [replaced.get(result, result) for result in results]
         return type(made)(results) if is_list else results[0]
+
+    def _type_numbers(self, node: Any) -> None:
+        """In a function of ONNX's, a Python number takes the type of the operand beside it."""
+        signature, numbers = self.types.signature(node), set(self.recorder.constant_farm.values())
+        for index, value in enumerate(node.inputs if signature else ()):
+            assert signature is not None
+            beside = (
+                self.type(other)
+                for at, other in enumerate(node.inputs)
+                if other not in numbers and signature.input(at) == signature.input(index)
+            )
+            if value in numbers and (dtype := next(filter(None, beside), None)):
+                node.replace_input_with(index, self._retyped(value, dtype))
 
     def _repair(self, node: Any) -> dict[Any, Any]:
         """Adds a node of stock's. Returns the values that take the place of its outputs."""

@@ -47,6 +47,7 @@ _KEPT: dict[Any, _Test] = {
     _aten.adaptive_max_pool3d.default: _has_dynamic_windows,
     _aten.bucketize.Tensor: lambda x, limits, **_: not x.dim() or _is_dynamic(limits.shape),
     _aten.diagonal_scatter.default: lambda *_, **__: True,
+    _aten.geometric.default: lambda x, *_, **__: not x.is_floating_point(),
     _aten.take.default: lambda _, index: not index.dim(),
     _aten.rnn_tanh.input: _has_dynamic_length,
     _aten.rnn_relu.input: _has_dynamic_length,
@@ -61,16 +62,32 @@ _DECOMPOSED: dict[Any, tuple[_Test, str]] = {
 def mend_table(table: dict[Any, Any], registry: Any, count: _Count) -> None:
     """A decomposition that returns NotImplemented leaves its call whole."""
 
+    def count_once(fix: str) -> None:
+        if torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None:  # the second pass
+            count(fix)
+
     def unless(test: _Test, decompose: Any, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented if test(*args, **kwargs) else decompose(*args, **kwargs)
 
     def only_if(test: _Test, fix: str, decompose: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not test(*args, **kwargs):
             return NotImplemented
-        if torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None:  # the second pass
-            count(fix)
+        count_once(fix)
         return decompose(*args, **kwargs)
 
+    def from_whole_ends(decompose: Any, start: Any, end: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """torch truncates the ends of a `linspace` of integers first."""
+        dtype = kwargs.get("dtype")
+        if dtype is not None and not (dtype.is_floating_point or dtype.is_complex):
+            start, end = (
+                x.trunc() if torch.is_tensor(x) else torch.sym_int(x) for x in (start, end)
+            )
+            count_once("integer_argument")
+        return decompose(start, end, *args, **kwargs)
+
+    for name in "Tensor_Tensor", "Tensor_Scalar", "Scalar_Tensor":
+        if (op := getattr(_aten.linspace, name)) in table:
+            table[op] = functools.partial(from_whole_ends, table[op])
     for op, test in _KEPT.items():
         if op in table:
             table[op] = functools.partial(unless, test, table[op])
