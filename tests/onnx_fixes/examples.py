@@ -81,6 +81,7 @@ example("operator_types", lambda x: (x.sort().values, x.amax(0)), tensor([False,
 example("operator_types", lambda x: F.conv1d(x, x), ramp(1, 1, 3, dtype=torch.int8))
 example("operator_types", lambda x: F.hardswish(x.bfloat16()).float(), ramp(4))
 example("operator_types", lambda x: F.max_pool1d(x.bfloat16(), 2).float(), ramp(1, 4))
+example("operator_types", lambda x: torch.vstack([x.bfloat16()] * 2).float(), ramp(4))
 example("result_type", lambda x: (x << 1, x.any()), ramp(4, dtype=torch.uint8))
 example("output_type", lambda x: (x.cumsum(0), x.sum(), x.abs()), ramp(3).half())
 example("double_precision", lambda x: x * 0.1, doubles(1e9))
@@ -355,6 +356,7 @@ example("random_draws", lambda x: torch.multinomial(x, 1), torch.ones(3))
 example("random_draws", lambda x: torch.normal(0.0, x), torch.ones(2))
 example("random_draws", lambda x: x.clone().geometric_(0.3), tensor([1, 2]))
 example("integer_argument", lambda x: torch.linspace(4.3, x, 50, dtype=torch.int64), tensor(-3))
+example("random_draws", lambda x: torch.randn_like(x, dtype=torch.bfloat16).float(), ramp(4))
 example("full_dropout", lambda x: F.dropout(x, 1.0, True), ramp(3))
 
 # ---- Layers

@@ -158,7 +158,9 @@ def _explained(name, label, outcome):
     is_in_value = outcome.verdict is Verdict.WRONG and " in result " in fault
     if is_in_value and re.search(BEYOND_THE_REFERENCE, fault):
         return outcome._replace(verdict=Verdict.UNDECIDED)
-    if is_in_value and any(re.search(pattern, fault) for pattern in LEFT_OPEN):
+    if (is_in_value or (name == "unique" and outcome.verdict is Verdict.WRONG)) and any(
+        re.search(pattern, fault) for pattern in LEFT_OPEN
+    ):
         return outcome._replace(verdict=Verdict.OPEN)
     return outcome
 

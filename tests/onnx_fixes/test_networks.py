@@ -35,7 +35,9 @@ def test_a_network_keeps_its_bytes(name, kind):
     before, made = lowerkit.status()["onnx_fixes"].fixes, []
     for target in "onnx", "onnx_fixes":
         lowerkit.patch(target)
-        program = torch.onnx.export(model.eval(), (inputs,), dynamic_shapes=shapes, verbose=False)
+        program = torch.onnx.export(
+            model.eval(), (inputs, {}), dynamic_shapes=shapes, verbose=False
+        )
         made.append(program.model_proto.SerializeToString())
     status = lowerkit.status()["onnx_fixes"]
     assert (status.hooks["mended_lowerings"].state, status.fixes) == ("active", before)

@@ -27,8 +27,12 @@ def test_a_fix_reads_only_its_operators_arguments():
         bound = {"op", "result"}.union(*map(parameters, fix.title.split()))
         for part in fix.guard, fix.body:
             unbound += [(fix.title, name) for name in unbound_names(part, set(bound))]
-    # An absent argument reads as nothing, which the pools rely on to share their steps.
-    assert set(unbound) == {("avg_pool1d avg_pool2d avg_pool3d", "dilation")}
+    # An absent argument reads as nothing, which pools and resizes rely on to share their steps.
+    resizes = "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
+    assert set(unbound) == {
+        ("avg_pool1d avg_pool2d avg_pool3d", "dilation"),
+        *((resizes, name) for name in ("input", "scale_factors", "scales", "scales_d")),
+    }
 
 
 def test_the_procedures_are_well_formed():

@@ -240,7 +240,7 @@ class Call(Emitter):
         rounds_a_size = self._node.target in _ROUNDING_OF_SIZES
         if precision.mend_input(self, node, rounds_a_size=rounds_a_size):
             self.applied.append("double_precision")
-        if self.types.changes(node):
+        if self.types.widen_draw(node) or self.types.changes(node):
             self.applied.append("operator_types")
         results = self.append(node, is_stocks=True)
         return {old: new for old, new in zip(node.outputs, results, strict=True) if old is not new}

@@ -132,6 +132,15 @@ class ElementTypes:
             if found is not None:
                 self._found[output] = found
 
+    def widen_draw(self, node: Any) -> bool:
+        """Makes a node draw in float32 if it lacks the type that it is asked for."""
+        if not node.op_type.startswith("Random") or (signature := self.signature(node)) is None:
+            return False
+        if _from_attributes(node) in (None, *signature.allowed[signature.output(0)]):
+            return False
+        node.attributes["dtype"] = ir.AttrInt64("dtype", T.FLOAT)
+        return True
+
     def changes(self, node: Any) -> dict[str, tuple[Any, Any]]:
         """For each of the node's faulty types: the one meant, and the one to compute in."""
         signature = self.signature(node)

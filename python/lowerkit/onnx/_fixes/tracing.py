@@ -40,6 +40,10 @@ def _sums_an_ellipsis(equation: str, *_: Any, **__: Any) -> bool:
     return bool(arrow) and "..." in operands and "..." not in result
 
 
+def _needs_a_sequence_of_bfloat16(tensors: Any) -> bool:
+    return any(x.dtype is torch.bfloat16 for x in tensors)
+
+
 # Calls that torch's decomposition gets wrong. They are kept whole, and a fix lowers them.
 _KEPT: dict[Any, _Test] = {
     _aten._adaptive_avg_pool2d.default: _has_dynamic_windows,
@@ -55,6 +59,10 @@ _KEPT: dict[Any, _Test] = {
 # Calls that stock's lowering gets wrong, and torch's decomposition gets right, with the fix's name.
 _DECOMPOSED: dict[Any, tuple[_Test, str]] = {
     _aten.cross_entropy_loss.default: (_is_beyond_onnx_loss, "cross_entropy"),
+    **dict.fromkeys(
+        [_aten.atleast_1d.Sequence, _aten.atleast_2d.Sequence, _aten.atleast_3d.Sequence],
+        (_needs_a_sequence_of_bfloat16, "operator_types"),
+    ),
     _aten.einsum.default: (_sums_an_ellipsis, "einsum"),
 }
 
