@@ -48,8 +48,8 @@ test-rounds: build .venv/has-test
 	LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
 # The long runs of the seeded random tests.
-.PHONY: sweep sweep-export sweep-fixes sweep-opset13
-sweep: sweep-export sweep-fixes sweep-opset13
+.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-opset13
+sweep: sweep-export sweep-fixes sweep-lowering sweep-opset13
 
 # Every sample, architecture and random graph, of which `make test` takes a few.
 sweep-export: build .venv/has-test .venv/has-hub
@@ -59,6 +59,11 @@ sweep-export: build .venv/has-test .venv/has-hub
 sweep-fixes: build .venv/has-test .venv/has-hub
 	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest tests/onnx_fixes/test_networks.py
 	PYTHONPATH=tests $(PY) -m onnx_fixes.samples $(ARGS)
+
+# ExecuTorch's own tests, with stock and with lowerkit. ARGS="--every 1" takes all of them.
+sweep-lowering: build .venv/has-test .venv/has-hub .venv/has-sweep
+	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal tests/lowering
+	PYTHONPATH=tests $(PY) -m lowering.shipped $(ARGS)
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
 sweep-opset13: build .venv/has-test

@@ -2,6 +2,7 @@
 
 SUITES = (
     "first_export",
+    "lowering",
     "tracing_loops",
     "startup",
     "kernels",

@@ -1,12 +1,8 @@
 """A process's first export with the default exporter. Run as a module, it takes single rows."""
 
-import argparse
 import functools
 import importlib
 import json
-import statistics
-import tempfile
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 import lowerkit
-from benchmarks import harness, jobs, models
+from benchmarks import first_runs, harness, jobs, models
 
 # Both rivals import these before the clock starts. Nothing is exported before it.
 IMPORTS = (
@@ -87,41 +83,10 @@ def prepare(name: str, layers: int | None, is_patched: bool) -> Callable[[Path],
     return exporting(ROWS[name].job(layers), ROWS[name].to_onnx)
 
 
-def in_new_process(name: str, layers: int | None, is_patched: bool) -> tuple[harness.Result, float]:
-    """The export, and the seconds from the start of its process to the end of the export."""
-    start = time.perf_counter()
-    rival = harness.Rival(prepare, (name, layers, is_patched))
-    with tempfile.TemporaryDirectory() as folder, harness.worker(rival) as run:
-        before = time.perf_counter() - start
-        result = run(Path(folder))
-    if is_patched and not result.calls:
-        raise RuntimeError(f"{name} did not run on the fast path")
-    return result, before + result.seconds
-
-
-def measure(name: str, layers: int | None, rounds: int) -> list[str]:
-    runs = [in_new_process(name, layers, side) for _ in range(rounds) for side in (False, True)]
-    results, wholes = zip(*runs, strict=True)
-    slow, fast = statistics.median(wholes[::2]), statistics.median(wholes[1::2])
-    whole = f"{slow:.3g} / {fast:.3g} ({slow / fast:.2f}x)"
-    return [ROWS[name].label, *harness.comparison(results[::2], results[1::2]), whole]
-
-
 def main(names: Sequence[str] = (), layers: int | None = None, rounds: int = 1) -> None:
-    rows = (measure(name, layers, rounds) for name in names or ROWS)
-    title = f"A first export, torch {torch.__version__}" + (f", {layers} layers" if layers else "")
-    harness.print_table(title, ["Model", *harness.COMPARISON, "Whole process s"], rows)
+    labels = {name: ROWS[name].label for name in names or ROWS}
+    first_runs.print_table("A first export", prepare, labels, layers, rounds)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.first_export")
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(ROWS)}; all by default")
-    parser.add_argument("--layers", type=int, help="cut each model to this many, for a quick look")
-    parser.add_argument("--rounds", type=int, default=1, help="new processes for each rival")
-    options = parser.parse_args()
-    if unknown := set(options.rows) - set(ROWS):
-        parser.error(f"unknown rows: {', '.join(sorted(unknown))}")
-    if options.rounds < 1 or (options.layers is not None and options.layers < 1):
-        parser.error("--layers and --rounds must be 1 or more")
-    print(harness.describe_machine())
-    main(options.rows, options.layers, options.rounds)
+    first_runs.run_command("python -m benchmarks.first_export", ROWS, main)

@@ -6,6 +6,7 @@ from torch import nn
 Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
 BERT = "google-bert/bert-base-uncased"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 WHISPER = "openai/whisper-tiny"

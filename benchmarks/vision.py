@@ -58,7 +58,7 @@ class SqueezeExcite(nn.Module):
         return self.gate(x) * x
 
 
-def _inverted_residual(
+def inverted_residual(
     inputs: int,
     hidden: int,
     outputs: int,
@@ -77,7 +77,7 @@ def _inverted_residual(
 
 
 def _classifier(*layers: nn.Module) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *layers]
+    return [nn.AdaptiveAvgPool2d((1, 1)), nn.Flatten(), *layers]
 
 
 def mobilenet_v2() -> nn.Sequential:
@@ -86,7 +86,7 @@ def mobilenet_v2() -> nn.Sequential:
     for expansion, outputs, blocks, stride in [*stages, (6, 160, 3, 2), (6, 320, 1, 1)]:
         for block in range(blocks):
             step = stride if block == 0 else 1
-            layers.append(_inverted_residual(width, width * expansion, outputs, 3, step, nn.ReLU6))
+            layers.append(inverted_residual(width, width * expansion, outputs, 3, step, nn.ReLU6))
             width = outputs
     layers.append(ConvNorm(width, 1280, activation=nn.ReLU6))
     return nn.Sequential(*layers, *_classifier(nn.Linear(1280, 1000)))
@@ -101,10 +101,10 @@ def mobilenet_v3() -> nn.Sequential:
     late += [(288, 96, 2), (576, 96, 1), (576, 96, 1)]
     layers, width = [ConvNorm(3, 16, 3, 2, activation=hardswish)], 16
     for hidden, outputs, kernel, stride, excite in early:
-        layers.append(_inverted_residual(width, hidden, outputs, kernel, stride, nn.ReLU, excite))
+        layers.append(inverted_residual(width, hidden, outputs, kernel, stride, nn.ReLU, excite))
         width = outputs
     for hidden, outputs, stride in late:
-        layers.append(_inverted_residual(width, hidden, outputs, 5, stride, hardswish, True))
+        layers.append(inverted_residual(width, hidden, outputs, 5, stride, hardswish, True))
         width = outputs
     layers.append(ConvNorm(width, 576, activation=hardswish))
     head = [nn.Linear(576, 1024), hardswish(), nn.Dropout(0.2), nn.Linear(1024, 1000)]

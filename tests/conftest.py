@@ -12,6 +12,8 @@ from lowerkit._weights import progress
 from support import hosts
 
 collect_ignore = [target for target in lowerkit.status() if target not in hosts.TARGETS]
+if not hosts.has("executorch>=1.4"):
+    collect_ignore.append("lowering")
 
 torch.set_num_threads(1)
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.

@@ -55,6 +55,7 @@ static PyModuleDef_Slot slots[] = {
     {Py_mod_exec, (void *)lk_add_tensor_area},
     {Py_mod_exec, (void *)lk_add_dlpack_area},
     {Py_mod_exec, (void *)lk_add_stream_area},
+    {Py_mod_exec, (void *)lk_add_lender_area},
     {Py_mod_exec, (void *)lk_add_onnx_area},
     {Py_mod_exec, (void *)lk_add_ir_area},
     {Py_mod_exec, (void *)lk_add_tosa_area},

@@ -5,6 +5,7 @@
 #include "python/objects.h"
 
 int lk_add_ir_area(PyObject *module);
+int lk_add_lender_area(PyObject *module);
 int lk_add_map_area(PyObject *module);
 int lk_add_opset_area(PyObject *module);
 int lk_add_tracing_area(PyObject *module);

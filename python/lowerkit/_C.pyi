@@ -44,6 +44,12 @@ def write(
 ) -> int:
     """Stream to a file descriptor or a function. Returns the bytes written."""
 
+class Lender:
+    """Its buffer is that of its `memory`."""
+
+    memory: memoryview
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
 def reserve(descriptor: int, size: int, /) -> None: ...
 def join(segments: Iterable[Segment], size: int, threads: int, /) -> bytes: ...
 def onnx_splice(
@@ -208,6 +214,12 @@ def call_key(
     argument can have no key, the result is None and a list of that argument.
     """
 
+def argument_host(entries: dict[str, Any], /) -> object: ...
+def are_plain(host: object, args: object, kwargs: object, /) -> bool: ...
+def split_values(host: object, value_type: type, proxy_name: str, arguments: object, /) -> Any: ...
+def take_name(
+    reserved: dict[str, Any], used: set[str], counts: dict[str, int], candidate: object, /
+) -> str | None: ...
 def take_names(
     namespace: object, used: set[str], counts: dict[str, int], bases: tuple[str, ...], /
 ) -> Any:

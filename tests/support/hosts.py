@@ -39,7 +39,7 @@ def needs(requirement, because):
     return pytest.mark.skipif(not has(requirement), reason=f"needs {requirement}: {because}")
 
 
-_HOSTS = {"arm": "executorch", "nnapi": "torch<2.16"}
+_HOSTS = {"arm": "executorch", "executorch": "executorch", "nnapi": "torch<2.16"}
 # The targets of patch() whose host is here and has the feature. Other folders are not collected.
 TARGETS = {
     name: _hooks.hooks_of(name)

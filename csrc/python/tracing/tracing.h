@@ -4,6 +4,7 @@
 
 #include "python/objects.h"
 
+bool lk_add_arguments(PyObject *module);
 bool lk_add_keys(PyObject *module);
 bool lk_add_names(PyObject *module);
 bool lk_add_sizes(PyObject *module);

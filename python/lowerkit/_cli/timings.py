@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from lowerkit._hooks.contract.phases import Timing
 from lowerkit._wording import as_line
 
+_MOST_PASSES = 10
+
 
 def _table(rows: Sequence[tuple[str, str, str]]) -> Iterator[str]:
     first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
@@ -18,6 +20,12 @@ def _phase_rows(timing: Timing, total: float) -> list[tuple[str, str, str]]:
     seconds["imports and the rest" if seconds else timing.name] = rest
     rows = [(name, f"{s:.2f}", f"{s / (total or 1):.0%}") for name, s in seconds.items()]
     return [("Phase", "Seconds", "Share"), *rows]
+
+
+def _pass_rows(timing: Timing) -> list[tuple[str, str, str]]:
+    slowest = sorted(timing.pass_seconds.items(), key=lambda item: -item[1])[:_MOST_PASSES]
+    rows = [(name, f"{seconds:.2f}", f"{timing.pass_runs[name]:,}") for name, seconds in slowest]
+    return [("Slowest passes", "Seconds", "Runs"), *rows]
 
 
 def _hook_rows(timing: Timing) -> list[tuple[str, str, str]]:
@@ -36,5 +44,8 @@ def report(timings: list[Timing]) -> str:
         total = sum(timing.seconds.values())
         outcome = "failed after" if timing.has_failed else "took"
         lines.append(as_line(f"{timing.name} {outcome} {total:.2f} s"))
-        lines += [*_table(_phase_rows(timing, total)), "", *_table(_hook_rows(timing)), ""]
+        lines += [*_table(_phase_rows(timing, total)), ""]
+        if timing.pass_runs:
+            lines += [*_table(_pass_rows(timing)), ""]
+        lines += [*_table(_hook_rows(timing)), ""]
     return "\n".join(lines) or as_line("timed no export")

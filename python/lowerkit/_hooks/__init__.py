@@ -33,7 +33,8 @@ TARGETS = {
     "onnx_fixes": Target("right models from the default ONNX exporter"),
     "opset13": Target("operators of the dynamo=False exporter"),
     "onnx_helper": Target("onnxruntime's DynamoOnnxHelper"),
-    "arm": Target("ExecuTorch's Arm backend and TOSA", ("export",)),
+    "executorch": Target("ExecuTorch's lowering for any backend, and XNNPACK", ("export",)),
+    "arm": Target("ExecuTorch's Arm backend and TOSA", ("executorch",)),
     "nnapi": Target("conversion to NNAPI"),
     "map": Target("torch's map operator"),
     "export": Target("torch.export and run_decompositions"),
@@ -52,6 +53,13 @@ _CONVERTER = "onnxscript.version_converter._version_converter"
 _IR_PASSES = "onnx_ir.passes.common"
 _IR = "onnx-ir 1.2"
 _MENDED = f"torch 2.13, onnxscript 0.7.2, {_IR}"
+_EXIR = "executorch.exir"
+_STEPS = f"{_EXIR}.program._program"
+_LOWERING = "torch 2.13, executorch 1.4"
+_GROUPS = f"{_EXIR}.backend.canonical_partitioners.group_partitioner"
+_QUANTIZING = "torch.ao.quantization.fx._decomposed"
+_PT2E = "torchao.quantization.pt2e.quantize_pt2e"
+_XNNPACK = "executorch.backends.xnnpack"
 _ARM = "executorch.backends.arm"
 _ORT = "onnxruntime.transformers"
 
@@ -73,6 +81,9 @@ HOOKS = [
         "torch_export.signature_maps", "torch.export.graph_signature", "export", since="torch 2.13"
     ),
     Hook("torch_export.unbacked_search", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.kernel_tables", "torch.export._trace", "export", since="torch 2.13"),
+    Hook("torch_export.quantized_calls", _QUANTIZING, "export", since="torch 2.13"),
+    Hook("torch_export.wrapped_inputs", "torch.export._trace", "export", since="torch 2.13"),
     Hook("torch_export.operator_scan", "torch._export.utils", "export"),
     Hook("torch_onnx.onnx_export", f"{_DEFAULT}._compat", "onnx"),
     Hook("torch_onnx.onnx_phases", f"{_DEFAULT}._compat", "onnx"),
@@ -118,18 +129,40 @@ HOOKS = [
     Hook("torchscript.opset13_lint", "torch.onnx", "opset13"),
     Hook("onnxruntime.helper_methods", f"{_ORT}.dynamo_onnx_helper", "onnx_helper"),
     Hook("onnxruntime.helper_by_short_name", "dynamo_onnx_helper", "onnx_helper"),
+    Hook("executorch.executorch_scope", _STEPS, "executorch"),
+    Hook("executorch.quantization_scope", _PT2E, "executorch", "torch 2.13"),
+    Hook("executorch.retrace", f"{_EXIR}.pass_base", "executorch", _LOWERING),
+    Hook("executorch.torch_retrace", _STEPS, "executorch", _LOWERING),
+    Hook("executorch.graph_nodes", _STEPS, "executorch", _LOWERING),
+    Hook("executorch.debug_text", _STEPS, "executorch", _LOWERING),
+    Hook("executorch.delegate_results", _STEPS, "executorch", _LOWERING),
+    Hook(
+        "executorch.verified_calls", f"{_EXIR}.verification.arg_validator", "executorch", _LOWERING
+    ),
+    Hook("executorch.xnnpack_patterns", f"{_XNNPACK}._passes", "executorch", _LOWERING),
+    Hook("executorch.pass_times", f"{_EXIR}.pass_base", "executorch", "executorch 1.4"),
+    Hook("executorch.arm_pass_times", f"{_ARM}._passes.arm_pass", "executorch", "executorch 1.4"),
+    Hook("executorch.field_types", f"{_EXIR}._serialize._dataclass", "executorch"),
+    Hook("executorch.capability_partitions", _STEPS, "executorch", _LOWERING),
+    Hook("executorch.grouped_partitions", _GROUPS, "executorch", _LOWERING),
+    Hook("executorch.sorted_graphs", f"{_EXIR}.lowered_backend_module", "executorch", _LOWERING),
+    Hook("executorch.lazy_weights", _STEPS, "executorch", _LOWERING),
+    Hook(
+        "executorch.xnnpack_weights", f"{_XNNPACK}.operators.node_visitor", "executorch", _LOWERING
+    ),
+    Hook("executorch.pte_files", _STEPS, "executorch", _LOWERING),
     Hook("executorch.arm_nodes", f"{_ARM}.process_node", "arm"),
     Hook("executorch.arm_constant_folding", f"{_ARM}._passes.fuse_constant_ops_pass", "arm"),
     Hook("executorch.arm_conv_folding", f"{_ARM}._passes.rewrite_conv_pass", "arm"),
     Hook("executorch.arm_equal_weights", f"{_ARM}._passes.fuse_equal_placeholders_pass", "arm"),
     Hook("executorch.arm_rounding", f"{_ARM}._passes.decompose_round_pass", "arm"),
-    Hook("executorch.executorch_scope", "executorch.exir.program._program", "arm"),
     Hook("nnapi.nnapi_serialize", "torch.backends._nnapi.serializer", "nnapi"),
     Hook("nnapi.nnapi_convert", "torch.backends._nnapi.prepare", "nnapi"),
     Hook("higher_order_ops.map_loop", "torch", "map"),
     Hook("higher_order_ops.map_to_onnx", f"{_DEFAULT}._registration", "map"),
     Hook("torch_export.watch_programs", "torch.export", WATCHING),
     Hook("torch_onnx.watch_onnx", "torch.onnx", WATCHING),
+    Hook("executorch.watch_lowering", _STEPS, WATCHING),
     Hook("executorch.watch_tosa", f"{_ARM}.tosa.backend", WATCHING),
     Hook("nnapi.watch_nnapi_serialize", "torch.backends._nnapi.serializer", WATCHING),
     Hook("nnapi.watch_nnapi_convert", "torch.backends._nnapi.prepare", WATCHING),

@@ -5,6 +5,7 @@ import re
 import sys
 
 _TORCH = ("2.9.1", "2.13.0", "2.14.1", "2.16.0")
+_EXECUTORCH = ("1.2.0", "1.3.1", "1.4.1", "1.5.1", "1.6.0")
 _DEFAULT_EXPORTER = {
     "torch": _TORCH,
     "onnxscript": ("0.5.7", "0.7.2"),
@@ -17,8 +18,9 @@ TESTED: dict[str, dict[str, tuple[str, ...]]] = {
     "exact_attention": _DEFAULT_EXPORTER,
     "opset13": {"torch": _TORCH},
     "onnx_helper": {"onnxruntime": ("1.32.0",)},
+    "executorch": {"executorch": _EXECUTORCH},
     "arm": {
-        "executorch": ("1.2.0", "1.3.1", "1.4.1", "1.5.1", "1.6.0"),
+        "executorch": _EXECUTORCH,
         "tosa-tools": ("2026.2.1", "2026.5.0"),
     },
     "nnapi": {"torch": ("2.9.1", "2.13.0", "2.14.1")},

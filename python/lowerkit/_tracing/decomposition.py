@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.traceback import set_current_replay_node
 
 from lowerkit._tracing.keys import key_writer, why_unkeyable
+from lowerkit._tracing.operators import QUANTIZING, SCALING, is_built_in, without_scaling
 from lowerkit._tracing.plans import Plan
 from lowerkit._tracing.recording import NESTED_ANNOTATION, Planner, Recording, is_same
 from lowerkit._tracing.size_nodes import SizeNodes
@@ -23,7 +24,7 @@ from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
 from lowerkit._tracing.unrepeatable import UnrepeatableError
 from lowerkit._tracing.values import Tensors
-from lowerkit._tracing.writes import NEVER, RESHAPED, Writes, is_built_in
+from lowerkit._tracing.writes import NEVER, RESHAPED, Writes
 
 _UNWATCHED = contextlib.nullcontext()
 
@@ -32,6 +33,7 @@ class _Call(NamedTuple):
     key: tuple[Any, ...]
     # The values, families, storages, nodes and sizes in the arguments, each once.
     operands: list[Any]
+    has_scaling: bool  # as its last two operands, and not in its key
 
 
 class _Facts:
@@ -140,11 +142,16 @@ class Pass:
         if node.meta.get("unbacked_bindings"):
             raise UnrepeatableError("a size depends on data")
         tracked = None if self._size_nodes is None else self._size_nodes.sym_node_dict
-        arguments, operands = self._key_of((node.args, node.kwargs), self._interpreter.env, tracked)
+        args = without_scaling(node.target, node.args)
+        arguments, operands = self._key_of((args, node.kwargs), self._interpreter.env, tracked)
         if arguments is None:
             raise UnrepeatableError(why_unkeyable(*operands))
         annotated = tuple(node.meta["custom"] or ()) if "custom" in node.meta else None
-        return _Call((node.target, node.meta.get("original_aten"), annotated, arguments), operands)
+        if has_scaling := args is not node.args:
+            operands += node.args[SCALING]
+        origin = node.meta.get("original_aten")  # each node has its own copy of this operator
+        key = node.target, getattr(origin, "_op", origin), annotated, arguments
+        return _Call(key, operands, has_scaling)
 
     def _misfit(self, plan: Plan, node: Node, operands: list[Any]) -> str | None:
         """A value that we make is not tied to its relatives, so none may be written to."""
@@ -166,8 +173,8 @@ class Pass:
         registers = plan.new_registers(operands)
         if self._size_nodes is not None:
             tracer = self._size_nodes.tracer
-            tracer.torch_fn_metadata = node.target
-            tracer.torch_fn_counts[node.target] = tracer.torch_fn_counts.get(node.target, 0) + 1
+            tracer.torch_fn_metadata = plan.counted
+            tracer.torch_fn_counts[plan.counted] = tracer.torch_fn_counts.get(plan.counted, 0) + 1
             if plan.steps:
                 with self._interpreter._set_current_node(node), set_current_replay_node(None):
                     for step in plan.steps:
@@ -197,19 +204,21 @@ class Pass:
             self._default_dtype = dtype
         return has_changed
 
-    def _cache_size(self) -> int:
+    def _cache_size(self, node: Node) -> int:
+        if id(node.target) in QUANTIZING:  # the cache also notes each that it will always pass over
+            return int(FakeTensorMode.cache_misses)
         shape_env = self._tensors.fake_mode.shape_env
         return len(FakeTensorMode.cache) + (len(shape_env.fake_tensor_cache) if shape_env else 0)
 
     def _record(self, node: Node, call: _Call) -> Any:
-        cache_size, stock_call = self._cache_size(), self._stock_call(node)
+        cache_size, stock_call = self._cache_size(node), self._stock_call(node)
         recording = self.recording = Recording(self._size_nodes)
         try:
             result = stock_call.run(self._interpreter, self._run_in_stock, recording.watching(node))
         finally:
             self.recording = None
         # Stock takes other steps for a call that its own cache has not seen.
-        is_steady = not self._check_state() and self._cache_size() == cache_size
+        is_steady = not self._check_state() and self._cache_size(node) == cache_size
         reason = None
         if stock_call.wrote_shared_memory:
             reason = "a write to shared memory"
@@ -222,6 +231,8 @@ class Pass:
                 with self._tensors.unobserved():
                     planner = Planner(recording, self._tensors, call.operands)
                     plan = planner.plan(result, stock_call.changes, stock_call.known.storages)
+                    if call.has_scaling:
+                        planner.pass_scaling_on(node.target)
                 self._plans[call.key] = plan
             except UnrepeatableError as error:
                 reason = self._plans[call.key] = str(error)

@@ -15,6 +15,7 @@ from lowerkit._tracing import layouts
 from lowerkit._tracing.fakes import FakeMaker, Storage, copy_of_size
 from lowerkit._tracing.keys import key_writer
 from lowerkit._tracing.layouts import Geometry
+from lowerkit._tracing.operators import QUANTIZING, without_scaling
 from lowerkit._tracing.plans import Register
 from lowerkit._tracing.premises import Premises
 from lowerkit._tracing.sizes import SizeTable, proxy_mode
@@ -57,8 +58,8 @@ class FakeResults:
         self._results: dict[tuple[Any, ...], tuple[_Result | None, Any, Any]] = {}
 
     def dispatch(self, stock: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        mode = self._mode
-        arguments, operands = self._key_of((args, kwargs), None, None)
+        mode, call = self._mode, (without_scaling(func, args), kwargs)
+        arguments, operands = self._key_of(call, None, None)
         if arguments is None or proxy_mode() is not None:
             return stock(mode, func, types, args, kwargs)
         surroundings = self._surroundings(func, args)
@@ -73,9 +74,10 @@ class FakeResults:
         result = stock(mode, func, types, args, kwargs)
         counts = _cache_counts()
         if counts[1] == misses and before == (self._state(), self._surroundings(func, args)):
-            repeats = counts == (hits + 1, misses, bypasses) or func is _UNSAFE_VIEW
+            repeats = counts == (hits + 1, misses, bypasses)
+            repeats |= func is _UNSAFE_VIEW or id(func) in QUANTIZING
             # A view can enlarge its argument's storage.
-            repeats &= self._key_of((args, kwargs), None, None)[0] == arguments
+            repeats &= self._key_of(call, None, None)[0] == arguments
             settings = mode.shape_env and mode.shape_env.settings
             self._results[key] = self._learn(result, operands) if repeats else None, func, settings
         return result

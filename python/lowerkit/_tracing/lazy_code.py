@@ -88,21 +88,47 @@ def can_wait(module: Any) -> bool:
     )
 
 
+def is_put_off(module: Any) -> bool:
+    return isinstance(vars(type(module)).get("_code"), _Entrance)
+
+
+def write_now(module: Any) -> None:
+    if is_put_off(module):
+        vars(type(module))["_code"].pending.write()
+
+
 def forget(module: Any) -> None:
     """Call it before the code is written anew."""
-    entrance = vars(type(module)).get("_code")
-    if isinstance(entrance, _Entrance):
-        entrance.pending.withdraw()
+    if is_put_off(module):
+        vars(type(module))["_code"].pending.withdraw()
+
+
+def _copy_specs(module: Any) -> None:
+    if isinstance(codegen := module._graph._codegen, _PyTreeCodeGen):
+        module._in_spec = codegen.pytree_info.in_spec
+        module._out_spec = codegen.pytree_info.out_spec
 
 
 def put_off(module: Any, recompile: Callable[[Any], Any]) -> None:
     """Does all that `recompile(module)` does, but for the code."""
-    if isinstance(codegen := module._graph._codegen, _PyTreeCodeGen):
-        module._in_spec = codegen.pytree_info.in_spec
-        module._out_spec = codegen.pytree_info.out_spec
     pending = _Pending(module, recompile)
     for name in _FIELDS:
         vars(module).pop(name, None)
     for name in _ENTRANCES:
         setattr(type(module), name, _Entrance(pending, name))
+    _copy_specs(module)
     module._recompile_submodules()
+
+
+def keep_waiting(module: Any) -> None:
+    """The same for a module whose code is already put off. It takes no new file name."""
+    _copy_specs(module)
+    for child in module._modules.values():
+        # A program has a child for each partition, and is changed once for each.
+        if isinstance(child, graph_module.GraphModule) and not _has_nothing_new(child):
+            child.recompile()
+
+
+def _has_nothing_new(module: Any) -> bool:
+    has_specs = isinstance(module._graph._codegen, _PyTreeCodeGen)
+    return is_put_off(module) and not has_specs and not module._modules

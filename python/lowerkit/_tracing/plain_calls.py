@@ -12,7 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node, Proxy
 from torch.fx.experimental import proxy_tensor
 
-from lowerkit._tracing.writes import is_built_in
+from lowerkit._tracing.operators import is_built_in, keeps_inputs
 
 _AS_THEY_ARE = frozenset(
     [int, float, bool, str, type(None), torch.dtype, torch.layout, torch.memory_format]
@@ -27,15 +27,10 @@ class _NotPlainError(Exception):
     pass
 
 
-@functools.cache
-def _keeps_inputs(target: Any) -> bool:
-    return bool(proxy_tensor._should_save_eager_input_vals(target))
-
-
 def add_call(tracer: Any, target: Any, args: Any, kwargs: Any, candidate: str | None) -> Node:
     """`tracer.create_node`, for arguments that hold only nodes and plain values."""
     is_watched = tracer.check_mutable_operations or tracer.graph.owning_module is not None
-    if is_watched or _keeps_inputs(target):
+    if is_watched or keeps_inputs(target):
         node: Node = tracer.create_node("call_function", target, args, kwargs, candidate)
     else:  # the arguments come afterwards, or the graph would search them for symbolic sizes
         node = tracer.create_node("call_function", target, (), {}, candidate)
@@ -46,7 +41,7 @@ def add_call(tracer: Any, target: Any, args: Any, kwargs: Any, candidate: str | 
 @functools.cache
 def _candidate(func: Any) -> str | None:
     """What the operator's nodes are named after, or None if the tracer treats it specially."""
-    if not is_built_in(func) or func in _SPECIAL or torch.Tag.data_dependent_output in func.tags:
+    if func in _SPECIAL or torch.Tag.data_dependent_output in func.tags:
         return None
     return str(torch.fx.Graph()._target_to_str(func.overloadpacket.__name__))
 
@@ -89,7 +84,7 @@ def _nodes_for_sizes(items: Any, fetch: Any) -> list[Any]:
 
 def node_for(mode: Any, func: Any, args: Any, kwargs: dict[str, Any]) -> Node | None:
     """Makes the call's node. If the call is not plain, it does nothing and gives None."""
-    tracer, candidate = mode.tracer, _candidate(func)
+    tracer, candidate = mode.tracer, _candidate(func) if is_built_in(func) else None
     if (
         candidate is None
         or type(tracer) not in _TRACERS

@@ -14,10 +14,11 @@ from torch.fx.node import map_aggregate
 
 from lowerkit._tracing.fakes import FakeMaker, Storage, copy_of_size
 from lowerkit._tracing.layouts import Layout
+from lowerkit._tracing.operators import keeps_inputs
 from lowerkit._tracing.plain_calls import add_call
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.snapshots import described_like
-from lowerkit._tracing.values import Family, Value
+from lowerkit._tracing.values import Family, Tensors, Value
 
 Registers = list[Any]
 
@@ -116,7 +117,11 @@ class MakeNode(NamedTuple):
     def run(self, registers: Registers, size_nodes: SizeNodes) -> None:
         args, kwargs = _fill(self.args, registers), _fill(self.kwargs, registers)
         tracer = size_nodes.tracer
-        registers[self.node] = add_call(tracer, self.target, args, kwargs, self.candidate)
+        if not keeps_inputs(self.target):
+            registers[self.node] = add_call(tracer, self.target, args, kwargs, self.candidate)
+            return
+        with Tensors.unobserved():
+            registers[self.node] = add_call(tracer, self.target, args, kwargs, self.candidate)
 
 
 _Setting = SetOrigin | SetRenewedView | SetAnnotation
@@ -187,6 +192,7 @@ class ValuePlan:
 class Plan:
     size: int  # of the registers
     annotation: dict[str, Any] | None  # the recorded call's own
+    counted: Any  # the function that the tracer counts the call under
     new_sizes: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     new_storages: list[tuple[int, Any]] = field(default_factory=list)
     steps: list[Step] = field(default_factory=list)

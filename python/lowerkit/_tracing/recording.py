@@ -16,11 +16,11 @@ from torch.fx.node import map_aggregate
 from lowerkit._tracing import layouts, plans
 from lowerkit._tracing.fakes import Storage
 from lowerkit._tracing.keys import why_unkeyable
+from lowerkit._tracing.operators import SCALING, is_built_in
 from lowerkit._tracing.plans import Register
 from lowerkit._tracing.size_nodes import Cell, SizeNodes
 from lowerkit._tracing.unrepeatable import Notices, UnrepeatableError
 from lowerkit._tracing.values import Tensors, Value, fake_of
-from lowerkit._tracing.writes import is_built_in
 
 NESTED_ANNOTATION = "an annotation inside another"
 _NO_ORIGIN = object()
@@ -64,6 +64,7 @@ class Recording:
         self.size_nodes = size_nodes
         self.events: list[_Event] = []
         self.spoiled: str | None = None
+        self.counted: Any = None
         self.first_origin = _Origin(_NO_ORIGIN, None, None)
         self._call_meta: dict[str, Any] = {}
         self._names_accounted_for = 0
@@ -132,7 +133,6 @@ class Recording:
         tracer, names = size_nodes.tracer, size_nodes.namespace._used_names
         create_node = tracer.create_node
         counts = dict(tracer.torch_fn_counts)
-        counts[call.target] = counts.get(call.target, 0) + 1
 
         def watched(
             kind: str, target: Any, args: Any, kwargs: Any, name: Any = None, *rest: Any
@@ -151,6 +151,9 @@ class Recording:
         finally:
             size_nodes.listener = None
             del tracer.create_node
+        # The tracer may know the operator by a newer object than the node does.
+        self.counted = tracer.torch_fn_metadata
+        counts[self.counted] = counts.get(self.counted, 0) + 1
         if self._names_accounted_for != len(names) or counts != tracer.torch_fn_counts:
             self.spoil("a step that we do not know")
 
@@ -161,7 +164,7 @@ class Planner:
     def __init__(self, recording: Recording, tensors: Tensors, operands: list[Any]) -> None:
         self._recording, self._tensors = recording, tensors
         self._operands = operands
-        self._plan = plans.Plan(len(operands), recording.first_origin.annotation)
+        self._plan = plans.Plan(len(operands), recording.first_origin.annotation, recording.counted)
         # By id. The recording and the operands keep these objects alive.
         self._registers = {id(operand): Register(at) for at, operand in enumerate(operands)}
         self._storages: dict[int, Register] = {}
@@ -194,6 +197,17 @@ class Planner:
         registers = [item and self._registers[id(item)] for item in items]
         plan.result = type(result)(registers) if items is result else registers[0]
         return plan
+
+    def pass_scaling_on(self, target: Any) -> None:
+        """Makes the finished plan's node take the last two operands as its scale and zero point."""
+        steps, count = self._plan.steps, len(self._operands)
+        made = [(at, step) for at, step in enumerate(steps) if type(step) is plans.MakeNode]
+        if self._recording.size_nodes is not None and [x.target for _, x in made] != [target]:
+            raise UnrepeatableError("a custom operator")
+        for at, step in made:
+            args = list(step.args)
+            args[SCALING] = Register(count - 2), Register(count - 1)
+            steps[at] = step._replace(args=tuple(args))
 
     def _new(self, made: Any) -> Register:
         register = self._registers[id(made)] = Register(self._plan.size)
@@ -307,8 +321,11 @@ class Planner:
         is_known = is_built_in(node.target) or node.target is operator.getitem
         if node.op != "call_function" or not is_known:
             raise UnrepeatableError("a constant" if node.op == "get_attr" else "a custom operator")
-        if "eager_input_vals" in node.meta or node.meta.keys() - event.meta_keys - _RESULT_META:
+        if node.meta.keys() - event.meta_keys - _RESULT_META:
             raise UnrepeatableError("a step that we do not know")
+        # This entry is made from the values of the node's inputs, which new nodes get only later.
+        if "eager_input_vals" in node.meta and self._plan.metas:
+            raise UnrepeatableError("a custom operator")
         args = tuple(map_aggregate(node.args, self._argument))
         kwargs = dict(map_aggregate(node.kwargs, self._argument))
         register = self._new(node)

@@ -87,8 +87,9 @@ class Tensors:
         self.maker = FakeMaker(fake_mode, table)
         self._layouts: dict[tuple[Any, ...], Layout] = {}
 
+    @staticmethod
     @contextlib.contextmanager
-    def unobserved(self) -> Iterator[None]:
+    def unobserved() -> Iterator[None]:
         """No mode sees what happens in here, and the tracer makes no nodes for it."""
         with (
             torch._C.DisableTorchFunction(),

@@ -11,14 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-_BUILT_IN = frozenset(["aten", "prims"])
+from lowerkit._tracing.operators import is_built_in
+
 NEVER = -1
 RESHAPED = "a tensor whose shape is changed in place"
-
-
-def is_built_in(target: Any) -> bool:
-    """Whether it is one of torch's own operators, whose schema can be trusted."""
-    return type(target) is torch._ops.OpOverload and target.namespace in _BUILT_IN
 
 
 @functools.cache

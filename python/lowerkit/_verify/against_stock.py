@@ -119,7 +119,8 @@ def _compare_programs(stock_folder: Path, our_folder: Path) -> tuple[Verdict, st
     ours, stock = (json.loads((f / PROGRAM_FILE).read_text()) for f in (our_folder, stock_folder))
     if found := list(facts.compare(ours, stock)):
         return "different", f"{counted(len(found), 'difference')}, first {found[0]}"
-    return "same", counted(len(stock["nodes"]), "node")
+    methods = stock.get("methods", {"": stock}).values()
+    return "same", counted(sum(len(method["nodes"]) for method in methods), "node")
 
 
 class StockChecker:
@@ -145,7 +146,7 @@ class StockChecker:
         yield
         verdict: Verdict = "unverified"
         compare, phrases = _compare_files, _PHRASES
-        if export.format == "program":
+        if export.format.endswith("program"):
             compare, phrases = _compare_programs, _PROGRAM_PHRASES
         try:
             if not (detail := failure):

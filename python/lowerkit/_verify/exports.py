@@ -19,8 +19,8 @@ PROGRAM_FILE = "program.json"
 class Export:
     """The record of one export. `result` and `files` are there after the user's call."""
 
-    format: Literal["ONNX", "TOSA", "NNAPI", "program"]
-    step: Literal["export", "save", "decomposition"]
+    format: Literal["ONNX", "TOSA", "NNAPI", "ExecuTorch .pte", "program", "Edge program"]
+    step: str  # as a message names it: "export", "save", "decomposition" or "from to_edge"
     model: Any
     args: Any
     kwargs: dict[str, Any]
@@ -49,19 +49,19 @@ class Export:
 # Each is entered before an export, and left after it.
 checkers: list[Callable[[Export], contextlib.AbstractContextManager[None]]] = []
 
-_is_inside = contextvars.ContextVar("is_inside", default=False)
+_running: contextvars.ContextVar[str | None] = contextvars.ContextVar("running", default=None)
 
 
-def is_inside() -> bool:
-    """An export that is a step of another is checked as part of that one."""
-    return _is_inside.get()
+def running_format() -> str | None:
+    """That of the export which is being checked. Its steps are checked as part of it."""
+    return _running.get()
 
 
 def run_checked(export: Export) -> Any:
     """Makes the user's call, with every checker around it."""
     with contextlib.ExitStack() as stack:
         export.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowerkit-")))
-        stack.callback(_is_inside.reset, _is_inside.set(True))
+        stack.callback(_running.reset, _running.set(export.format))
         for checker in checkers:
             stack.enter_context(checker(export))
         export.result = export.call.run(export._folder)

@@ -35,9 +35,16 @@ def differences(ours: Any, stock: Any) -> list[str]:
     return list(compare(describe(ours), describe(stock)))
 
 
-def describe(program: Any) -> Facts:
+def describe_methods(manager: Any) -> Facts:
+    """The facts of each program that one of ExecuTorch's managers holds."""
+    names = sorted(manager.methods)
+    programs = {name: manager.exported_program(name) for name in names}
+    return {"methods": {name: describe(x, is_lowered=True) for name, x in programs.items()}}
+
+
+def describe(program: Any, *, is_lowered: bool = False) -> Facts:
     """The program's facts. They hold no address, so they can be compared across processes."""
-    reader = Reader()
+    reader = Reader(is_lowered=is_lowered)
     with _disable_current_modes(), torch._C.DisableTorchFunction():
         facts = _module(program.graph_module, reader, "")
         facts["type"] = name_of(type(program))
@@ -57,6 +64,8 @@ def _module(module: Any, reader: Reader, path: str) -> dict[str, Facts]:
         facts["code"] = module.code
         facts["forward"] = str(inspect.signature(module.forward))
         facts["meta"] = reader.read(module.meta, f"{path}meta")
+    elif type(module).__name__ == "LoweredBackendModule":
+        facts |= _delegate(module, reader, path)
     facts["class"] = " < ".join(kind.__name__ for kind in type(module).__mro__)
     facts["training"] = str(module.training)
     tensors = {name: value for name, value in vars(module).items() if torch.is_tensor(value)}
@@ -64,6 +73,12 @@ def _module(module: Any, reader: Reader, path: str) -> dict[str, Facts]:
     for name, child in module._modules.items():
         facts[f"module {name}"] = "" if child is None else _module(child, reader, f"{path}{name}.")
     return facts
+
+
+def _delegate(module: Any, reader: Reader, path: str) -> dict[str, Facts]:
+    parts = "backend_id", "compile_specs", "processed_bytes", "named_data_store_output", "meta"
+    facts = {name: reader.read(getattr(module, name, None), path + name) for name in parts}
+    return facts | {"original_module": describe(module.original_module, is_lowered=True)}
 
 
 def _graph(graph: Any, reader: Reader, path: str) -> dict[str, Facts]:
@@ -91,7 +106,8 @@ def _node(node: Any, reader: Reader, place: str) -> Facts:
 
 def _entry(key: str, value: Any, reader: Reader, node: str) -> Facts:
     if key == "seq_nr":  # it counts all that autograd has ever recorded on this thread
-        return f"that of {reader.first_place(value, node, (key, value))}"
+        first = reader.first_place(value, node, (key, value))
+        return "" if reader.is_lowered else f"that of {first}"  # a kept result records nothing
     place = f"{node} {key}"
     facts = reader.read(value, place)
     if isinstance(value, list | dict) and isinstance(facts, dict):  # a pass may change it in place

@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from lowerkit._verify.facts import Facts
 
 _PLAIN = (type(None), bool, int, float, complex, bytes, enum.Enum, torch.dtype, torch.device)
+_MOST_BYTES_SHOWN = 64
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _TENSOR_ATTRIBUTES = ("dtype", "device", "layout", "requires_grad", "is_leaf")
 _TENSOR_FLAGS = ("is_conj", "is_neg", "is_inference")
@@ -55,7 +56,8 @@ def _digest(tensor: torch.Tensor) -> str:
 class Reader:
     """Reads the values of one program. What several places share is named by the first of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_lowered: bool = False) -> None:
+        self.is_lowered = is_lowered  # by ExecuTorch
         self.shape_envs: dict[int, Any] = {}
         self._firsts: dict[object, tuple[str, object]] = {}
         self._sources: dict[int, Facts] = {}
@@ -81,6 +83,8 @@ class Reader:
 
     def text(self, value: Any) -> str:
         """A small value in one line."""
+        if isinstance(value, bytes) and len(value) > _MOST_BYTES_SHOWN:
+            return f"{len(value):,} bytes with hash {hashlib.sha256(value).hexdigest()[:16]}"
         if isinstance(value, _PLAIN):
             return repr(value)
         if isinstance(value, torch.fx.Node):

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from lowerkit import _C
+from lowerkit._weights import lazy_copies
 from lowerkit.errors import UnreadableTensorError
 
 # The most that comes over from another device at a time.
@@ -156,6 +157,8 @@ def as_array(tensor: torch.Tensor, *, pin: bool = True) -> NDArray[Any]:
     numpy_type, carrier = _NUMPY_TYPES[stored]
     with _real_tensors(), torch._C.DisableTorchFunction():
         plain = _made_plain(tensor)
+        if not pin and plain.numel() and lazy_copies.is_shared(plain):
+            return lazy_copies.frozen_array(plain, numpy_type)
         if carrier is not None:
             plain = plain.view(carrier)
         array: NDArray[Any] = plain.numpy() if pin or not plain.numel() else np.from_dlpack(plain)

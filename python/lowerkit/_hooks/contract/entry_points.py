@@ -43,20 +43,28 @@ def mark_phase(patch: Patch, owner: Any, name: str, label: str, *, direct: bool 
 
 
 def watch(
-    patch: Patch, owner: Any, name: str, describe: Callable[..., exports.Export | None]
+    patch: Patch,
+    owner: Any,
+    name: str,
+    describe: Callable[..., exports.Export | None],
+    *,
+    everywhere: bool = False,
+    also_inside: str | None = None,
 ) -> None:
     """Shows each call of `owner.name` to the checkers, as `describe(function, ...)` records it.
 
     The function that `describe` gets has every target's hooks in it. With None, it is just called.
+    A step of another export is not shown, unless that one has the format `also_inside`.
     """
 
     def serve(stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
         stock = as_if_direct(stock)
-        export = None if exports.is_inside() else describe(stock, *args, **kwargs)
+        is_shown = exports.running_format() in (None, also_inside)
+        export = describe(stock, *args, **kwargs) if is_shown else None
         if export is None:
             return stock(*args, **kwargs)
         patch.count_call()
         with export_lock():  # or a checker's forked child would get half of another export
             return exports.run_checked(export)
 
-    patch.wrap(owner, name, serve, rank=Rank.WATCHES)
+    patch.wrap(owner, name, serve, rank=Rank.WATCHES, everywhere=everywhere)

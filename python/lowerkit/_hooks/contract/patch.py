@@ -81,12 +81,18 @@ class Patch:
         """
         inspect.getattr_static(owner, name)  # a missing one declines the hook now
 
+        def build_function(stock: Stock) -> Stock:
+            ours = build(stock)
+            # Another hook may have to look through ours, to check the code of stock's.
+            is_bare = inspect.isfunction(ours) and not hasattr(ours, "__wrapped__")
+            return functools.update_wrapper(ours, stock) if is_bare and ours is not stock else ours
+
         def build_member(below: Any) -> Any:
             if below is ABSENT:
                 below = next(vars(base)[name] for base in owner.__mro__[1:] if name in vars(base))
             if isinstance(below, classmethod | staticmethod):
-                return type(below)(build(below.__func__))
-            return build(below)
+                return type(below)(build_function(below.__func__))
+            return build_function(below)
 
         self._layers.append(Layer(chain.attribute(owner, name), rank, build_member, everywhere))
 

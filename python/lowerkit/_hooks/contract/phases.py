@@ -29,7 +29,10 @@ class Timing:
         self.seconds: dict[str, float] = {}  # of each phase, without the phases inside it
         self.served: collections.Counter[str] = collections.Counter()  # by hook
         self.left: collections.Counter[tuple[str, str]] = collections.Counter()  # hook and reason
+        self.pass_seconds: dict[str, float] = collections.defaultdict(float)  # as for phases
+        self.pass_runs: collections.Counter[str] = collections.Counter()
         self.phase = name
+        self.running_pass: str | None = None
         self._since = time.perf_counter()
         self._earlier_steps = _steps()
         self._add_counts(-1)
@@ -95,6 +98,24 @@ def _export(name: str) -> Iterator[None]:
         timing.finish()
         for listener in listeners:
             listener(timing)
+
+
+@contextlib.contextmanager
+def timed_pass(name: str) -> Iterator[None]:
+    """The time inside counts for this pass over a graph, and not for one that has started it."""
+    if (timing := _this_thread.timing) is None:
+        yield
+        return
+    outer, start = timing.running_pass, time.perf_counter()
+    timing.running_pass = name
+    timing.pass_runs[name] += name != outer
+    try:
+        yield
+    finally:
+        timing.running_pass, seconds = outer, time.perf_counter() - start
+        timing.pass_seconds[name] += seconds
+        if outer is not None:
+            timing.pass_seconds[outer] -= seconds
 
 
 def phase(name: str) -> contextlib.AbstractContextManager[None]:

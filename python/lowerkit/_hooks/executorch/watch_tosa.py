@@ -20,4 +20,4 @@ def _lower(stock: Stock, edge_program: Any, *args: Any, **kwargs: Any) -> Export
 
 def install(host: ModuleType, patch: Patch) -> None:
     require_parameters(host.TOSABackend._preprocess, "edge_program")
-    watch(patch, host.TOSABackend, "_preprocess", _lower)
+    watch(patch, host.TOSABackend, "_preprocess", _lower, also_inside="Edge program")

@@ -59,7 +59,6 @@ def install(_: ModuleType, patch: Patch) -> None:
         return kernel_for
 
     def tracing(stock: Stock) -> Stock:
-        @functools.wraps(stock)  # so that `replay` can check its code
         def trace(mode: Any, func: Any, is_capture: bool, args: Any, kwargs: Any) -> Any:
             is_ours = is_capture and this_thread.scope is not None
             node = plain_calls.node_for(mode, func, args, kwargs) if is_ours else None

@@ -21,8 +21,8 @@ _MAPS = {
 _PARTS = ("InputSpec", "OutputSpec", "TensorArgument", "CustomObjArgument")
 
 
-class _Maps(dict[str, tuple[list[Any], Any]]):
-    """By name, the last map that was built and its specs. Each is immutable."""
+class _Maps(dict[tuple[str, int], tuple[list[Any], Any]]):
+    """By its name and its signature's id, a map and its specs. Each map is immutable."""
 
 
 def _set_attribute(part: Any, name: str, value: Any) -> None:
@@ -37,12 +37,13 @@ def install(host: ModuleType, patch: Patch) -> None:
             if (scope := this_thread.scope) is None:
                 return stock(signature)
             maps, specs = scope.table(_Maps), getattr(signature, source)
+            key = name, id(signature)
             # Comparing lists of the same objects takes about a nanosecond for each.
-            if name in maps and maps[name][0] == specs:
+            if key in maps and maps[key][0] == specs:
                 patch.count_step()
             else:
-                maps[name] = list(specs), stock(signature)
-            return maps[name][1]
+                maps[key] = list(specs), stock(signature)
+            return maps[key][1]
 
         return property(get)
 
