@@ -59,7 +59,7 @@ ENVIRONMENTS = {
         "3.11",
         "torch==2.15.0 executorch==1.6.0 torchao==0.18.0 tosa-tools==2026.5.0 "
         f"ethos-u-vela==5.2.0 numpy==2.1.3 {_ONNX}",
-        _ARM_TESTS,
+        f"{_ARM_TESTS} tests/lowering",
     ),
 }
 

@@ -214,12 +214,20 @@ def call_key(
     argument can have no key, the result is None and a list of that argument.
     """
 
-def argument_host(entries: dict[str, Any], /) -> object: ...
-def are_plain(host: object, args: object, kwargs: object, /) -> bool: ...
-def split_values(host: object, value_type: type, proxy_name: str, arguments: object, /) -> Any: ...
+def argument_host(parts: Mapping[str, object], /) -> object:
+    """The `host` of the next two, from the parts in csrc/python/tracing/arguments.c."""
+
+def are_plain(host: object, args: object, kwargs: object, /) -> bool:
+    """Whether these hold only nodes and plain values."""
+
+def split_values(host: object, value_type: type, proxy_name: str, arguments: object, /) -> Any:
+    """The arguments with each value's data, and with its node; or None if they are not plain."""
+
 def take_name(
     reserved: dict[str, Any], used: set[str], counts: dict[str, int], candidate: object, /
-) -> str | None: ...
+) -> str | None:
+    """Takes a name in an FX namespace's tables, or gives None if it is no plain identifier."""
+
 def take_names(
     namespace: object, used: set[str], counts: dict[str, int], bases: tuple[str, ...], /
 ) -> Any:

@@ -2,6 +2,7 @@
 nothing, and leaves old files whole. These need the build of `make test-sanitized`."""
 
 import collections
+import types
 
 import ml_dtypes
 import numpy as np
@@ -20,8 +21,10 @@ from hardening.faults import FAILED, Fault, sweep
 from hardening.savers import SAVERS
 from lowerkit import _C
 from lowerkit._hooks.contract import export_scope
+from lowerkit._tracing import nodes as fx_nodes
 from lowerkit._tracing.keys import key_writer
 from lowerkit._weights import stream
+from lowerkit._weights.lent_bytes import LentBytes
 from lowerkit.arm import serializer
 from lowerkit.higher_order_ops import map as maps
 from lowerkit.nnapi._convert.records import Records
@@ -293,6 +296,27 @@ def test_the_key_of_a_call():
     assert_withstands(
         [OBJECT], lambda: key_of(many, None, None)[0], lambda found: found or key, many
     )
+
+
+def test_adding_a_node():
+    node = torch.fx.Graph().placeholder("x")
+    value = types.SimpleNamespace(data=[1000], proxy=torch.fx.Proxy(node))
+    arguments = (value, [value, (2000,)]), {"other": value}
+
+    def split():
+        return fx_nodes.split_values(types.SimpleNamespace, "proxy", arguments)
+
+    def take():
+        tables = {"input": 0}, set(), {}
+        return [_C.take_name(*tables, name) for name in ("add", "add", "add_700", "input")], tables
+
+    assert_withstands([OBJECT], split, watched=[node, value, value.data, value.proxy])
+    assert_withstands([OBJECT], take)
+
+
+def test_lending_a_buffer():
+    data = LentBytes(np.arange(4, dtype=np.uint8))
+    assert_withstands([OBJECT], lambda: bytes(memoryview(data)), watched=[data, data.memory])
 
 
 def test_taking_names():

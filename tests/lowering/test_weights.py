@@ -84,7 +84,7 @@ def test_a_backend_that_writes_to_its_copy_leaves_the_model_alone():
             assert lazy_copies.is_shared(weight)
             weight.data.mul_(0.5)
 
-    model, args = wide()
+    model, _ = wide()
     model.register_buffer("table", torch.randn(WIDTH, WIDTH).T.clone())
     before, edge = copy.deepcopy(model.state_dict()), exir.to_edge(torch.export.export(*wide()))
     with served_by("lazy_weights"):

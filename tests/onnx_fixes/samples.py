@@ -44,6 +44,8 @@ LEFT_OPEN = [
 BEYOND_THE_REFERENCE = (
     r"( bfloat16 |^(erfc?|\S*(gelu|ndtr|erfcx|conv\w+|avg_pool\w+|det)) float64 ).*reference gives"
 )
+# It widens a scalar in Dropout, and its ScatterElements knows no product.
+WRONG_IN_THE_REFERENCE = r"^(\S*dropout bfloat16|scatter_reduce_prod float16) .*reference gives"
 UNDEFINED_VALUES = re.compile(r"(^|_)empty|^resize|^as_strided_partial|^svd_lowrank|^pca_lowrank")
 # Among equal values, any index is right.
 UNDEFINED_INDICES = re.compile(r"^(sort|topk|kthvalue|mode|median|nanmedian)$")
@@ -156,7 +158,8 @@ def cases_of(info):
 def _explained(name, label, outcome):
     fault = f"{name} {label} {outcome.detail}"
     is_in_value = outcome.verdict is Verdict.WRONG and " in result " in fault
-    if is_in_value and re.search(BEYOND_THE_REFERENCE, fault):
+    is_beyond = is_in_value and re.search(BEYOND_THE_REFERENCE, fault)
+    if is_beyond or re.search(WRONG_IN_THE_REFERENCE, fault):
         return outcome._replace(verdict=Verdict.UNDECIDED)
     if (is_in_value or (name == "unique" and outcome.verdict is Verdict.WRONG)) and any(
         re.search(pattern, fault) for pattern in LEFT_OPEN

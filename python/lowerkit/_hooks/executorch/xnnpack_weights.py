@@ -14,8 +14,6 @@ from lowerkit._hooks.contract import Patch, Stock, require_fingerprint
 from lowerkit._weights import lazy_copies, tensor, torch_memory
 from lowerkit._weights.lent_bytes import LentBytes
 
-_WRONG_OFFSET = "a weight that starts inside its storage"
-
 
 def _in_file_order(array: NDArray[Any], groups: int | None, *, to_nhwc: bool) -> NDArray[Any]:
     """A view. With `groups`, the first two axes change places within each group."""
@@ -103,8 +101,10 @@ def install(host: ModuleType, patch: Patch) -> None:
             weight = weight.to(torch.float32)
         data = _lasting_bytes(weight, swapped, to_nhwc=convert_to_nhwc)
         is_as_stored = weight is given and weight.is_contiguous() and swapped is None
-        if ignores_offset and is_as_stored and weight.storage_offset() and not convert_to_nhwc:
-            patch.count_fix(_WRONG_OFFSET)
+        if convert_to_nhwc:
+            is_as_stored &= weight.is_contiguous(memory_format=torch.channels_last)
+        if ignores_offset and is_as_stored and weight.storage_offset():
+            patch.count_fix("xnnpack_offset")
         else:
             patch.count_step()
         return store(visitor, tensor, xnn_graph, data)
