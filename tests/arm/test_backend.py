@@ -227,3 +227,12 @@ def test_the_example(tmp_path):
     result = python("-c", code, Path(__file__).parents[2] / "examples" / "export_tosa.py", tmp_path)
     assert result.stdout.endswith("agrees with PyTorch. lowerkit is active.\n"), result.stderr
     assert (tmp_path / "model.tosa").read_bytes() in (tmp_path / "model.pte").read_bytes()
+
+
+def test_a_function_that_the_program_replaces_is_called(monkeypatch):
+    program, seen = torch.export.export(Computed(lambda _, x: x + x), (torch.ones(2),)), []
+    [node] = program.graph.find_nodes(op="placeholder")
+    with lowerkit.patched("arm"), monkeypatch.context() as context:
+        context.setattr(stock, "process_inputs", lambda node, *_: seen.append(node))
+        stock.process_placeholder(node, None, program, None, None)
+    assert seen == [node]

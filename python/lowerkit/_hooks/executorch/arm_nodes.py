@@ -8,6 +8,7 @@ from typing import Any
 
 from lowerkit._hooks.contract import (
     Patch,
+    Stock,
     UnknownHostError,
     attribute,
     require_fingerprint,
@@ -15,6 +16,7 @@ from lowerkit._hooks.contract import (
     require_no_other_functions,
     require_parameters,
 )
+from lowerkit._hooks.contract.chain import Rank
 from lowerkit.arm import serializer
 
 _CONSTANT = ("node", "tosa_graph", "edge_program", "tosa_spec")
@@ -85,13 +87,19 @@ def install(host: ModuleType, patch: Patch) -> None:
             "this TosaSerializer does not store a tensor's bytes as they are given"
         )
 
-    def serve(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    names, our_code = _checked_functions(host), patch.wrapper(print, print).__code__
+
+    def serve(name: str, stock: Stock, /, *args: Any, **kwargs: Any) -> Any:
+        # Ours call each other directly, and would pass over one that a program has put in since.
+        if any(getattr(getattr(host, each), "__code__", None) is not our_code for each in names):
+            patch.count_fallback("the program has replaced a function of process_node")
+            return stock(*args, **kwargs)
         # Imported late: that module's own import of the host may be what installs this hook.
         ours = importlib.import_module("lowerkit.arm.process_node")
         result = getattr(ours, name)(*args, **kwargs)
         patch.count_call()
         return result
 
-    for name in _checked_functions(host):
-        patch.replace(host, name, functools.partial(serve, name), everywhere=True)
+    for name in names:
+        patch.wrap(host, name, functools.partial(serve, name), rank=Rank.REPLACES, everywhere=True)
     _defer_constants(host, patch)
