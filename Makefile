@@ -45,11 +45,15 @@ test: build .venv/has-test .venv/has-hub
 
 # The leak tests, with all of their rounds.
 test-rounds: build .venv/has-test
-	LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
+	LOWERKIT_TEST_SWEEP=1 LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
 # The long runs of the seeded random tests.
-.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-opset13
-sweep: sweep-export sweep-fixes sweep-lowering sweep-opset13
+.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
+sweep: sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
+
+# The single tests that take too long for `make test`.
+sweep-slow: build .venv/has-test .venv/has-hub
+	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal -m sweep $(ARGS)
 
 # Every sample, architecture and random graph, of which `make test` takes a few.
 sweep-export: build .venv/has-test .venv/has-hub

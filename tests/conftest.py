@@ -1,3 +1,4 @@
+import gc
 import os
 import pty
 import signal
@@ -18,6 +19,17 @@ if not hosts.has("executorch>=1.4"):
 torch.set_num_threads(1)
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# torch prints every graph as soon as anyone listens to this log, and pytest would.
+torch._logging._internal.trace_log.addHandler = lambda handler: None
+
+
+def pytest_collection_modifyitems(config, items):
+    if not os.environ.get("LOWERKIT_TEST_SWEEP"):
+        slow = {item for item in items if item.get_closest_marker("sweep")}
+        config.hook.pytest_deselected(items=list(slow))
+        items[:] = [item for item in items if item not in slow]
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all that the hosts have imported
 
 
 @pytest.fixture(autouse=True)

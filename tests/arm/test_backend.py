@@ -129,6 +129,7 @@ def test_int8_through_vela(lowered_like_stock):
     assert blob.startswith(b"vela_bin_stream")
 
 
+@pytest.mark.sweep
 def test_a_branch_and_a_loop(lowered_like_stock):
     def forward(m, x, limit):
         x = torch.cond(x.sum() > 0, lambda x: x * m.a, lambda x: x + m.b, (x,))
@@ -216,6 +217,7 @@ def test_the_target_reaches_modules_that_imported_by_name(monkeypatch):
     assert early.renamed is late.process_placeholder is original
 
 
+@pytest.mark.sweep
 def test_the_example(tmp_path):
     # Our module comes first, so that its own import of the host sets off the hook.
     code = """if True:

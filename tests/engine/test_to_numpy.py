@@ -161,6 +161,7 @@ def test_highest_rank():
         to_numpy(torch.ones([1] * 65))
 
 
+@pytest.mark.sweep
 def test_source_and_result_above_4_gib():
     size = (1 << 32) + (1 << 20)
     source = np.zeros((2, size // 2), np.uint8)

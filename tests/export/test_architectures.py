@@ -63,7 +63,7 @@ def network(name):
     return transformers.AutoModel.from_config(config).eval()
 
 
-CASES = [(name, kind) for name in (*TEXT, *PAIRS, *IMAGES) for kind in ("dynamic", "static")]
+CASES = [(name, kind) for name in (*TEXT, *PAIRS, *IMAGES) for kind in ("static", "dynamic")]
 
 
 @pytest.mark.parametrize(("name", "kind"), sample(CASES, 1))

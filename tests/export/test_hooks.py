@@ -1,6 +1,7 @@
 """The hooks beside replay: each serves, alone and with the others, and gives stock's results."""
 
 import copy
+import importlib
 import operator
 import pickle
 import random
@@ -38,7 +39,26 @@ def test_every_hook_serves():
     before = counts()
     export_layers()
     idle = {name for name, calls in counts().items() if calls == before[name]}
+    idle.remove("quantized_calls")  # it only fills a table, and `replay` counts its work
     assert idle <= ({"node_sources"} if torch.__version__ >= "2.15" else set())  # it copies no more
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_quantizing_calls_are_repeats_whatever_their_scales(is_dynamic):
+    importlib.import_module("torch.ao.quantization.fx._decomposed")
+    ops, limits = torch.ops.quantized_decomposed, (-128, 127, torch.int8)
+
+    def compute(_, x):
+        for step in range(8):
+            small = ops.quantize_per_tensor.default(x.sin(), 0.1 + step, step - 3, *limits)
+            x = ops.dequantize_per_tensor.default(small, 0.2 + step, step, *limits)
+        return x
+
+    args = (torch.ones(2, 3),)
+    shapes = (all_axes(args),) if is_dynamic else None
+    outcome = like_stock(Function(compute), args, dynamic_shapes=shapes)
+    assert list(outcome.left) == ["the first of its kind"]
+    assert outcome.replayed >= 2 * 3 * 5
 
 
 @pytest.mark.parametrize("hook", ["sizes", "size_nodes", "fake_results", "snapshots"])

@@ -110,6 +110,7 @@ def test_a_job(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.is_slow])
+@pytest.mark.sweep
 def test_a_compiler_keeps_no_more_than_it_does_without_us(name, tmp_path):
     """torch keeps some objects of each program that it has traced. A round takes a second."""
     job, rounds = JOBS[name], max(ROUNDS // 50, 1)

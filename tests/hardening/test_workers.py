@@ -60,6 +60,7 @@ def test_two_threads(runs):
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.sweep
 def test_forked_and_spawned_workers(runs, tmp_path):
     """The spawned one also patches before the hosts are imported."""
     (folder := tmp_path / "spawned").mkdir()

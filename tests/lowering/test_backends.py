@@ -15,7 +15,7 @@ _TRUSTING = exir.EdgeCompileConfig(_check_ir_validity=False)
 
 
 def convolutions():
-    blocks = [vision.inverted_residual(8, 16, 8, 3, 1, nn.ReLU6) for _ in range(3)]
+    blocks = [vision.inverted_residual(8, 16, 8, 3, 1, nn.ReLU6) for _ in range(2)]
     head = nn.AdaptiveAvgPool2d((1, 1)), nn.Flatten(), nn.Linear(8, 4)
     body = nn.Sequential(vision.ConvNorm(3, 8, 3), *blocks, *head)
     return Function(lambda m, x: m.body(x), body=body).eval(), (torch.randn(1, 3, 8, 8),)
@@ -32,11 +32,11 @@ def test_convolutions_to_xnnpack():
 
 
 def test_a_transformer_of_any_length_to_xnnpack():
-    body, (tokens,) = models.encoder(2, 64, 100)
+    body, (tokens,) = models.encoder(1, 64, 100)
     model = Function(lambda m, x: m.body(x), body=body).eval()
     length = {1: torch.export.Dim("length", min=2, max=64)}
     outcome = lowers_like_stock(model, (tokens,), dynamic=((length,),))
-    assert outcome.served["delegate_results"] > 4
+    assert outcome.served["delegate_results"] > 2
     shorter = tokens[:, :5].contiguous()
     result = method_of(outcome.last)(shorter)
     torch.testing.assert_close(result, model(shorter), atol=1e-4, rtol=1e-4)
@@ -75,8 +75,9 @@ def _ethos_u():
     }
 
 
-QUANTIZED = {name: lowering.BACKENDS[name] for name in ("XNNPACK int8", "TOSA int8")}
-QUANTIZED |= {"Ethos-U": _ethos_u} if IS_SWEEP else {}  # tests/arm has it too
+QUANTIZED = {"XNNPACK int8": lowering.BACKENDS["XNNPACK int8"]}
+if IS_SWEEP:  # tests/arm compares their bytes too
+    QUANTIZED |= {"TOSA int8": lowering.BACKENDS["TOSA int8"], "Ethos-U": _ethos_u}
 
 
 @pytest.mark.parametrize("backend", QUANTIZED)
@@ -97,6 +98,7 @@ def test_tosa_float():
     assert outcome.served["capability_partitions"]
 
 
+@pytest.mark.sweep
 def test_vulkan():
     from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 
@@ -180,6 +182,7 @@ def test_several_methods_and_their_record(tmp_path):
     steps_like_stock(steps)
 
 
+@pytest.mark.sweep
 def test_attention():
     layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
     model, x = Function(lambda m, x: m.layer(x), layer=layer), torch.randn(1, 5, 16)

@@ -146,7 +146,7 @@ def test_debug_messages_still_show_the_graph(caplog):
     with lowerkit.patched("executorch"), caplog.at_level(logging.DEBUG):
         list(whole(torch.export.export(*network())))
     [first, *_] = (text for text in caplog.messages if text.startswith("Partitioned graph module"))
-    assert "def forward" in first
+    assert "fused_tag" in first or "executorch_call_delegate" in first
 
 
 def test_outside_a_lowering_and_on_other_threads_a_pass_meets_stock(edge):

@@ -2,6 +2,7 @@
 
 import importlib
 
+import pytest
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ def maker_of(patterns):
     )
 
 
+@pytest.mark.sweep
 def test_each_pattern_has_a_mark_and_a_seeded_script_draws_stock_s_numbers(monkeypatch):
     program = torch.export.export(Function(lambda _, x: x + x), (torch.ones(2),))
 

@@ -115,6 +115,7 @@ def test_torchscript_unrolls_and_warns(count):
 
 
 @ANY_COUNT
+@pytest.mark.sweep
 def test_the_example(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(Path(__file__).parents[2] / "examples/map_to_onnx.py", run_name="__main__")

@@ -90,6 +90,7 @@ def test_compile(scenario):
 
 
 @UNTRACKED
+@pytest.mark.sweep
 def test_inductor_uses_the_forward_mask():
     def forward(x):
         return map_(lambda row: (torch.dropout(row, 0.5, True), row.argmax(), None), x)

@@ -193,6 +193,7 @@ def test_weights_on_another_device_come_over_in_pieces(tmp_path, monkeypatch, ot
     assert_computes(tmp_path / "model.onnx", model, inputs)
 
 
+@pytest.mark.sweep
 def test_a_dtensor_is_refused_by_name(tmp_path):
     code = """
         import sys, torch, lowerkit

@@ -70,6 +70,7 @@ print(hashlib.sha256(file.getvalue()).hexdigest())
 """
 
 
+@pytest.mark.sweep
 def test_lowerkit_run_writes_and_warns_as_python_does(tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     stock = python("-m", "job", cwd=tmp_path)

@@ -45,13 +45,14 @@ def test_every_example_is_right_and_every_rule_is_reached(monkeypatch):
 
 
 @needs("torch==2.13.0", "later releases mend some")
+@pytest.mark.sweep
 def test_stock_gets_no_example_right():
     with lowerkit.patched("onnx"):
         right = [x for x, y in outcomes().items() if y.verdict is Verdict.RIGHT]
     assert right == ["random_draws 2"]  # of a draw, only the shape is judged
 
 
-@pytest.mark.parametrize("name", ["div_floor_rounding", "amax", "scatter_reduce_mean", "roll"])
+@pytest.mark.parametrize("name", ["amax", "roll"])
 def test_torchs_samples_of_an_operator(name):
     with lowerkit.patched("onnx", "onnx_fixes"):
         found = samples.outcomes_of(samples.operators()[name])

@@ -129,6 +129,7 @@ def test_each_element_has_a_draw_of_its_own():
     assert [len(set(drawn)) for drawn in run(export(model, x), x)] == [50, 50]
 
 
+@pytest.mark.sweep
 def test_the_command_names_what_it_mended(tmp_path):
     script = tmp_path / "export.py"
     script.write_text(

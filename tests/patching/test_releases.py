@@ -18,11 +18,17 @@ from support import hosts, python, served_by
 ROOT = Path(__file__).parents[2]
 MATRIX = ROOT / "tools" / "matrix.py"
 ENVIRONMENTS = runpy.run_path(str(MATRIX))["ENVIRONMENTS"]
+
+
+def _targets_in(folders):
+    return {"arm", "executorch"} if "tests/lowering" in folders else {"arm"}
+
+
 # Each environment's releases, and the targets whose tests run in it.
 RUNS = [(hosts.PINS, set(hooks.TARGETS))] + [
     (
         dict(package.split("==") for package in environment.packages.split()),
-        set(hooks.TARGETS) if environment.tests == "tests" else {"arm"},
+        set(hooks.TARGETS) if environment.tests == "tests" else _targets_in(environment.tests),
     )
     for environment in ENVIRONMENTS.values()
 ]
@@ -123,6 +129,7 @@ def test_a_test_that_would_skip_with_the_pinned_hosts_is_refused():
         hosts.needs("torch>=99", "of the future")
 
 
+@pytest.mark.sweep
 def test_the_matrix_names_what_would_not_install_and_removes_it(tmp_path):
     offline = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(tmp_path)}
     result = python(MATRIX, "--folder", tmp_path, "torch-2.9", env=offline)

@@ -85,6 +85,7 @@ def test_calls_that_are_left_to_stock_are_listed_by_reason(finished, tmp_path):
     )
 
 
+@pytest.mark.sweep
 def test_the_flag_ends_a_run_with_each_export(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import torch\n"

@@ -4,6 +4,8 @@ import re
 import textwrap
 from pathlib import Path
 
+import pytest
+
 from support import listing, python
 from support.hosts import needs
 
@@ -157,6 +159,7 @@ def test_exported_programs(tmp_path):
     assert lines[3] == "compared 3 exports: 2 with the same bytes as stock, 1 different"
 
 
+@pytest.mark.sweep
 def test_a_destination_that_is_left_to_stock_is_treated_as_in_a_plain_run(tmp_path):
     code = """
         program = torch.onnx.export(linear, (x,), "a.onnx", verbose=False)
@@ -189,6 +192,7 @@ def test_arm(tmp_path):
     assert f"lowerkit: TOSA export: {AGREE} ({size:,} bytes)" in result.stderr
 
 
+@pytest.mark.sweep
 def test_a_checker_gets_one_record_of_each_export(tmp_path):
     code = """
         import contextlib, lowerkit

@@ -4,7 +4,6 @@ import copy
 import re
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from executorch import exir
@@ -55,9 +54,7 @@ def _run(steps):
     FakeTensorMode.cache_clear()
     torch.manual_seed(0)
     seen, step, error = [], None, []
-    # pytest listens to torch's trace log, which then prints each graph.
-    unheard = mock.patch.object(torch._logging._internal.trace_log, "handlers", [])
-    with warnings.catch_warnings(action="ignore"), unheard:
+    with warnings.catch_warnings(action="ignore"):
         try:
             for step in steps():
                 seen.append(_facts(step))

@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -43,9 +42,7 @@ def _run(export, table, guards):
     torch._dynamo.reset()
     torch.manual_seed(0)
     made, error = [], None
-    # pytest listens to torch's trace log, which then prints each graph.
-    unheard = mock.patch.object(torch._logging._internal.trace_log, "handlers", [])
-    with warnings.catch_warnings(record=True) as caught, unheard:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
             made.append(export())

@@ -175,13 +175,16 @@ static bool read_operands(size_call *call, size_key *key) {
     return kind != READS && read_operand(call, 1, &key->operands[1]);
 }
 
+/* Sets each field, because Python 3.13.0 can overlook a `__dict__` that is put in whole. */
 static PyObject *new_node(const size_host *host, PyObject *fields) {
-    PyObject *copy = PyDict_Copy(fields);
-    PyObject *node = copy ? PyType_GenericAlloc((PyTypeObject *)host->sym_node, 0) : NULL;
-    if (node && PyObject_GenericSetDict(node, copy, NULL) < 0) {
-        Py_CLEAR(node);
+    PyObject *node = PyType_GenericAlloc((PyTypeObject *)host->sym_node, 0);
+    PyObject *name = NULL;
+    PyObject *value = NULL;
+    for (Py_ssize_t at = 0; node && PyDict_Next(fields, &at, &name, &value);) {
+        if (PyObject_GenericSetAttr(node, name, value) < 0) {
+            Py_CLEAR(node);
+        }
     }
-    Py_XDECREF(copy);
     return node;
 }
 

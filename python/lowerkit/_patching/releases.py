@@ -18,7 +18,7 @@ TESTED: dict[str, dict[str, tuple[str, ...]]] = {
     "exact_attention": _DEFAULT_EXPORTER,
     "opset13": {"torch": _TORCH},
     "onnx_helper": {"onnxruntime": ("1.32.0",)},
-    "executorch": {"executorch": _EXECUTORCH},
+    "executorch": {"executorch": _EXECUTORCH[2:]},
     "arm": {
         "executorch": _EXECUTORCH,
         "tosa-tools": ("2026.2.1", "2026.5.0"),

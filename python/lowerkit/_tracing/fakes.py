@@ -16,7 +16,8 @@ _META = torch.device("meta")
 def copy_of_size(fields: dict[str, Any]) -> SymNode:
     """A new node from the `vars` of another."""
     size = object.__new__(SymNode)
-    size.__dict__ = fields.copy()
+    for name, value in fields.items():  # Python 3.13.0 can overlook a new `__dict__`
+        setattr(size, name, value)
     return size
 
 
