@@ -87,6 +87,4 @@ def table(title: str, prepare: harness.Prepare, cases: dict[tuple, int]) -> None
 
 def main() -> None:
     table("Placeholders and serialize()", prepare_constants, {LINEAR: 5, LINEAR_BF16: 5, RESNET: 5})
-    table(
-        "Export to .pte", prepare_export, {LINEAR: 3, LINEAR_BF16: 3, CONVOLUTIONAL: 3, RESNET: 1}
-    )
+    table("Export to .pte", prepare_export, {LINEAR: 3, LINEAR_BF16: 3, CONVOLUTIONAL: 3})
