@@ -12,6 +12,7 @@ from executorch.exir.pass_base import ExportPass, PassResult
 from torch import nn
 
 import lowerkit
+from support.hosts import has
 from support.lowerings import lowers_like_stock, steps_like_stock, whole
 from support.programs import Function
 
@@ -146,7 +147,7 @@ def test_debug_messages_still_show_the_graph(caplog):
     with lowerkit.patched("executorch"), caplog.at_level(logging.DEBUG):
         list(whole(torch.export.export(*network())))
     [first, *_] = (text for text in caplog.messages if text.startswith("Partitioned graph module"))
-    assert "fused_tag" in first or "executorch_call_delegate" in first
+    assert ("graph():" if has("executorch>=1.6") else "def forward") in first
 
 
 def test_outside_a_lowering_and_on_other_threads_a_pass_meets_stock(edge):
