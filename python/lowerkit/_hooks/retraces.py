@@ -60,11 +60,9 @@ def _require_known_torch() -> None:
     )
 
 
-def serve_passes(
-    host: ModuleType, patch: Patch, base: Any, tracers: tuple[type, ...], proxy_name: str
-) -> None:
+def serve_passes(host: ModuleType, patch: Patch, base: Any, tracers: tuple[type, ...]) -> None:
     _require_known_torch()
-    steps = retracing.Steps(host, tracers, proxy_name)
+    steps = retracing.Steps(host, tracers)
     # torch's twin describes an input as it does a result, and ExecuTorch's keeps it as it is.
     describes = host.__name__.startswith("torch.")
 

@@ -135,17 +135,17 @@ class CallResults:
         for tensor in tensors:
             self._by_tensor.pop(id(tensor), None)
 
-    def borrow(self, op: Any, args: Any, kwargs: Any, sizes: SizeTable) -> tuple[Any, bool]:
-        """A result that the caller will neither change nor keep, and whether it was known."""
+    def borrow(self, op: Any, args: Any, kwargs: Any, sizes: SizeTable) -> Any:
+        """A result that the caller will neither change nor keep."""
         if steady_namespace(op) not in _STATELESS:
-            return op(*args, **kwargs), False
+            return op(*args, **kwargs)
         call, _ = self._call_of(op, args, kwargs, sizes)
         if call is None:
-            return op(*args, **kwargs), False
+            return op(*args, **kwargs)
         known = self._by_call.get(call)
         if known is not None and self._is_intact(known):
-            return known.result, True
-        return self._compute(op, args, kwargs, sizes), False
+            return known.result
+        return self._compute(op, args, kwargs, sizes)
 
     def renew(
         self, op: Any, args: Any, kwargs: Any, sizes: SizeTable, old: Any, taken: set[int]

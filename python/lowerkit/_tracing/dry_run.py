@@ -85,5 +85,5 @@ def results_of(
         if op is None or node in own:
             values[node] = node.target(*given, **named)
         else:
-            values[node] = results.borrow(op, given, named, sizes)[0]
+            values[node] = results.borrow(op, given, named, sizes)
     return pytree.tree_unflatten([values[node] for node in outputs], program.call_spec.out_spec)

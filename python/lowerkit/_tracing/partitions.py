@@ -89,16 +89,14 @@ def propose(graph: Graph, is_supported: Callable[[Node], bool]) -> dict[int, Mem
     """Each partition's members in the graph's order, by its number. Some may be empty."""
     grouping, is_settled = _Grouping(graph), True
     for distance, node in enumerate(reversed(graph.nodes)):
-        newest = [grouping.start(node, distance)] if is_supported(node) else []
-        if not newest and is_settled:  # the oldest has tried all others, and nothing has changed
+        is_new = is_supported(node)
+        if not is_new and is_settled:  # the oldest has tried all others, and nothing has changed
             continue
         by_age = sorted(grouping.groups.values(), key=operator.attrgetter("age"))
-        taker, *others = newest + [
-            group for group in by_age if not newest or group is not newest[0]
-        ]
+        taker, *others = [grouping.start(node, distance), *by_age] if is_new else by_age
         for other in others:
             taker = grouping.merge(taker, other)
-        is_settled = not newest and len(grouping.groups) == len(by_age)
+        is_settled = not is_new and len(grouping.groups) == len(by_age)
     found = {
         number: dict(sorted(group.members.items(), key=operator.itemgetter(1), reverse=True))
         for number, group in grouping.groups.items()

@@ -119,8 +119,8 @@ def _add(tracer: Any, op: str, target: Any, args: Any, kwargs: Any, candidate: s
 class Steps:
     """For one module that defines a pass class. Each step gives None where stock must run."""
 
-    def __init__(self, host: ModuleType, tracers: tuple[type, ...], proxy_name: str) -> None:
-        self._value_type, self._tracers, self._proxy_name = host.ProxyValue, tracers, proxy_name
+    def __init__(self, host: ModuleType, tracers: tuple[type, ...]) -> None:
+        self._value_type, self._tracers = host.ProxyValue, tracers
         self._edge_type = getattr(host, "EdgeOpOverload", torch._ops.OpOverload)
         self._find_bindings: Any = getattr(host, "compute_unbacked_bindings", None)
 
@@ -149,7 +149,7 @@ class Steps:
         # The tracer adds this entry to the nodes of some operators, and an old one replaces it.
         if type(target) is _OVERLOAD and keeps_inputs(target) and _INPUTS not in meta.data:
             return None
-        parts = nodes.split_values(self._value_type, self._proxy_name, (args, kwargs))
+        parts = nodes.split_values(self._value_type, "proxy_or_node", (args, kwargs))
         if parts is None or type(parts[1][1]) is not dict or not _is_ordinary(tracer):
             return None
         (data, keyword_data), (inputs, keyword_inputs) = parts

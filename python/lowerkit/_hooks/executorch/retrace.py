@@ -30,5 +30,5 @@ def install(host: ModuleType, patch: Patch) -> None:
     )
     base = host._ExportPassBase
     tracers = base.ExportTracer, host.ExportPass.ExportTracer
-    retraces.serve_passes(host, patch, base, tracers, "proxy_or_node")
+    retraces.serve_passes(host, patch, base, tracers)
     patch.layer(host, "_extract_symbolic_snapshot", _skipping_static)

@@ -15,4 +15,4 @@ def install(_: ModuleType, patch: Patch) -> None:
         [f"{base.__name__}.{name}" for name in retraces.REPLACED],
         {"b2788d1e13": "torch 2.13", "323852f8a1": "torch 2.14 and 2.15"},
     )
-    retraces.serve_passes(pass_base, patch, base, (base.ExportTracer,), "proxy_or_node")
+    retraces.serve_passes(pass_base, patch, base, (base.ExportTracer,))

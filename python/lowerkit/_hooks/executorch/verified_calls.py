@@ -44,7 +44,7 @@ def install(host: ModuleType, patch: Patch) -> None:
             key = target, *kwargs, _types_in((args, *kwargs.values(), result))
             if key in scope[_Accepted]:
                 patch.count_step()
-                return scope[CallResults].borrow(target._op, args, kwargs, scope[SizeTable])[0]
+                return scope[CallResults].borrow(target._op, args, kwargs, scope[SizeTable])
             patch.count_skipped_step("the first of its kind")
             result = stock(validator, target, args, kwargs)
             if target not in validator.violating_ops:
