@@ -1,10 +1,12 @@
 """Models for the default exporter, with inputs of any size and the axes that are dynamic."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 from benchmarks import decoder, models
 
@@ -92,3 +94,25 @@ def from_hub_with_cache(name: str, layers: int | None = None) -> Job:
 
 def static(job: Job) -> Job:
     return job._replace(axes=None)
+
+
+# The networks on which checks and conversions are judged, by the number of layers to keep.
+NETWORKS: dict[str, Callable[[int | None], Job]] = {
+    "BERT-base": lambda layers: from_hub(models.BERT, layers),
+    "GPT-2": lambda layers: from_hub(models.GPT2, layers),
+    "SmolLM2-135M": lambda layers: from_hub_with_cache(models.SMOLLM, layers),
+    "ViT-base": lambda layers: from_hub(models.VIT, layers),
+    "ResNet-50": lambda layers: from_hub(models.RESNET, layers),
+    "whisper-tiny": lambda layers: from_hub(models.WHISPER, layers),
+}
+
+
+def export(job: Job, path: Path, *, dynamo: bool) -> None:
+    """With either exporter, and with the job's dynamic axes."""
+    if dynamo:
+        torch.onnx.export(job.model, job.inputs(), path, dynamic_shapes=job.axes, verbose=False)
+        return
+    axes = pytree.tree_leaves(job.axes, is_leaf=lambda each: isinstance(each, dict))
+    named = {f"input_{at}": each for at, each in enumerate(axes)}
+    options = {"input_names": list(named), "dynamic_axes": named, "opset_version": 18}
+    torch.onnx.export(job.model, job.inputs(), path, dynamo=False, **options)

@@ -6,9 +6,11 @@ from torch import nn
 Example = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
 BERT = "google-bert/bert-base-uncased"
+GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RESNET = "microsoft/resnet-50"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VIT = "google/vit-base-patch16-224"
 WHISPER = "openai/whisper-tiny"
 TOKENS = 32
 

@@ -8,18 +8,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lowerkit import _moved
-from lowerkit.errors import MapError, ModelTooLargeError, UnreadableTensorError
+from lowerkit.errors import CheckError, MapError, ModelTooLargeError, UnreadableTensorError
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
 __version__ = "0.1.0"
 __path__.append(_moved.PATH_ENTRY)
 
 __all__ = [
+    "CheckError",
+    "CheckReport",
     "HookStatus",
     "MapError",
     "ModelTooLargeError",
     "TargetStatus",
     "UnreadableTensorError",
+    "check",
     "get_num_threads",
     "pack",
     "patch",
@@ -35,6 +38,8 @@ __all__ = [
 _HOMES = {
     name: f"lowerkit.{module}"
     for module, names in {
+        "_check.against_eager": ["check"],
+        "_check.report": ["CheckReport"],
         "_patching.state": ["HookStatus", "TargetStatus"],
         "_patching.switches": ["patch", "patched", "status", "unpatch"],
         "_weights.tensor": ["pack", "to_numpy"],
@@ -43,6 +48,8 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from lowerkit._check.against_eager import check
+    from lowerkit._check.report import CheckReport
     from lowerkit._patching.state import HookStatus, TargetStatus
     from lowerkit._patching.switches import patch, patched, status, unpatch
     from lowerkit._weights.tensor import pack, to_numpy

@@ -1,4 +1,4 @@
-"""lowerkit's exceptions. Each extends the types that stock code raises in its place."""
+"""lowerkit's exceptions. Each extends the types that stock code raises in its place, if any."""
 
 
 class UnreadableTensorError(TypeError, ValueError, NotImplementedError):
@@ -20,6 +20,23 @@ class ModelTooLargeError(TypeError, ValueError, RuntimeError):
         ... except lowerkit.ModelTooLargeError:
         ...     torch.onnx.export(model, (x,), "model.onnx")
     """
+
+
+class CheckError(AssertionError):
+    """An export is wrong, or could not be checked.
+
+    Args:
+        report: The `CheckReport`. The error keeps it under this name, and shows it as its message.
+
+    Example:
+        >>> lowerkit.CheckReport("not checked", "onnxruntime is missing").raise_if_not_ok()
+        Traceback (most recent call last):
+        lowerkit.errors.CheckError: Not checked: onnxruntime is missing
+    """
+
+    def __init__(self, report: object) -> None:
+        super().__init__(report)
+        self.report = report
 
 
 class MapError(RuntimeError, ValueError):

@@ -29,7 +29,7 @@ LAYERS = [
     [""],
     ["_patching"],
     ["_hooks"],
-    ["higher_order_ops"],
+    ["higher_order_ops", "_check"],
     ["arm", "nnapi", "onnx", "_verify"],
     ["_tracing", "_weights"],
     ["_C", "_collector", "_extras", "_frames", "_moved", "_wording", "errors", "settings"],

@@ -3,10 +3,10 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import lowerkit
+from lowerkit._cli import file_commands
 
 
 class Flag(NamedTuple):
@@ -77,19 +77,6 @@ class _Enqueue(argparse.Action):
             raise argparse.ArgumentError(self, str(error)) from None
 
 
-def _one_line(text: str) -> str:
-    """Names from a model can hold terminal escapes, line breaks, or a megabyte of text."""
-    if len(text) > 1000:
-        text = f"{text[:600]} ... {text[-300:]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def _say(lines: Sequence[str], stream: Any) -> None:
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    for line in lines:
-        print(_one_line(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
-
-
 def _is_standard_output(path: str) -> bool:
     try:
         return path != os.devnull and os.path.samestat(os.stat(path), os.fstat(1))
@@ -100,27 +87,12 @@ def _is_standard_output(path: str) -> bool:
 def _edit(options: argparse.Namespace) -> int:
     if options.no_progress:
         lowerkit.set_progress(False)
-    try:
-        from lowerkit.onnx._editor.edits import batch
+    from lowerkit.onnx._editor.edits import batch
 
-        lines = batch.edit_file(options.source, options.target, options.edits, options.external)
-    except KeyboardInterrupt:
-        _say(["lowerkit edit: interrupted"], sys.stderr)
-        return 130
-    except ModuleNotFoundError as error:
-        message = str(error)
-    except MemoryError:
-        message = "out of memory"
-    except OSError as error:
-        message = f"{error.filename!r}: {error.strerror}" if error.filename else str(error)
-    except (ValueError, LookupError) as error:
-        message = str(error)
-    else:
-        # The model itself may have gone to standard output.
-        _say(lines, sys.stderr if _is_standard_output(options.target) else sys.stdout)
-        return 0
-    _say([f"lowerkit edit: {message}"], sys.stderr)
-    return 1
+    lines = batch.edit_file(options.source, options.target, options.edits, options.external)
+    # The model itself may have gone to standard output.
+    file_commands.show(lines, sys.stderr if _is_standard_output(options.target) else sys.stdout)
+    return 0
 
 
 def add_parser(commands: Any) -> None:
@@ -153,4 +125,4 @@ def add_parser(commands: Any) -> None:
     ):
         layout.add_argument(*names, dest="external", action="store_const", const=value, help=text)
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
-    parser.set_defaults(handle=_edit)
+    parser.set_defaults(handle=file_commands.handler("edit", _edit))

@@ -3,14 +3,16 @@
 import argparse
 import atexit
 import collections
+import functools
 import itertools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import lowerkit
-from lowerkit._cli import launcher
+from lowerkit._cli import file_commands, launcher
 from lowerkit._hooks import TARGETS, WATCHING
 from lowerkit._patching import switches
 from lowerkit._wording import as_line, counted, say
@@ -72,6 +74,27 @@ def _start_verifying() -> None:
     _say_at_exit(checker.summary)
 
 
+def _run_checking(launch: Callable[[], int]) -> int:
+    from lowerkit._check.script import EagerChecker
+    from lowerkit._verify import exports
+
+    checker, process = EagerChecker(), os.getpid()
+    # First, so that it is left last: `--verify` must compare what the export alone has done.
+    exports.checkers.insert(0, checker.check)
+    switches.hold([WATCHING])
+    _say_at_exit(checker.summary)
+    try:
+        status = launch()
+    except SystemExit as end:
+        if end.code is not None and (not isinstance(end.code, int) or end.code):
+            raise
+        status = 0
+    if status or os.getpid() != process:
+        return status
+    threading._shutdown()  # type: ignore[attr-defined]  # waits for the script's threads, as Python would
+    return file_commands.WRONG if checker.verdicts["wrong"] else 0
+
+
 def _start_timing() -> None:
     from lowerkit._cli import timings
     from lowerkit._hooks.contract import phases
@@ -111,8 +134,10 @@ def _run(options: argparse.Namespace) -> int:
     if options.timings:
         _start_timing()
     if options.module is None:
-        return launcher.run_script(options.script, options.script_arguments)
-    return launcher.run_module(options.module, options.script_arguments)
+        launch = functools.partial(launcher.run_script, options.script, options.script_arguments)
+    else:
+        launch = functools.partial(launcher.run_module, options.module, options.script_arguments)
+    return _run_checking(launch) if options.check else launch()
 
 
 def add_parser(commands: Any) -> None:
@@ -135,6 +160,11 @@ def add_parser(commands: Any) -> None:
         default=[],
         choices=[name for name, target in TARGETS.items() if target.needs_naming],
         help="also patch this target, which is otherwise off",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="run each export beside its model, at other sizes too; exit with 3 if one is wrong",
     )
     parser.add_argument(
         "--verify",

@@ -1,17 +1,9 @@
 """The tables of `lowerkit run --timings`."""
 
-from collections.abc import Iterator, Sequence
-
 from lowerkit._hooks.contract.phases import Timing
-from lowerkit._wording import as_line
+from lowerkit._wording import as_line, columns
 
 _MOST_PASSES = 10
-
-
-def _table(rows: Sequence[tuple[str, str, str]]) -> Iterator[str]:
-    first, second, third = (max(map(len, column)) for column in zip(*rows, strict=True))
-    for name, left, right in rows:
-        yield f"  {name:<{first}}  {left:>{second}}  {right:>{third}}".rstrip()
 
 
 def _phase_rows(timing: Timing, total: float) -> list[tuple[str, str, str]]:
@@ -44,8 +36,8 @@ def report(timings: list[Timing]) -> str:
         total = sum(timing.seconds.values())
         outcome = "failed after" if timing.has_failed else "took"
         lines.append(as_line(f"{timing.name} {outcome} {total:.2f} s"))
-        lines += [*_table(_phase_rows(timing, total)), ""]
+        lines += [*columns(_phase_rows(timing, total)), ""]
         if timing.pass_runs:
-            lines += [*_table(_pass_rows(timing)), ""]
-        lines += [*_table(_hook_rows(timing)), ""]
+            lines += [*columns(_pass_rows(timing)), ""]
+        lines += [*columns(_hook_rows(timing)), ""]
     return "\n".join(lines) or as_line("timed no export")

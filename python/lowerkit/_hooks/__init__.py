@@ -42,7 +42,7 @@ TARGETS = {
         "zeros for a query that may see no key, if named", ("onnx_fixes",), True
     ),
 }
-# Stands where a target does, for the hooks of `lowerkit run --verify`. Scripts cannot name it.
+# Stands where a target does, for the hooks of `--verify` and `--check`. Scripts cannot name it.
 WATCHING = "--verify"
 
 _DEFAULT = "torch.onnx._internal.exporter"

@@ -32,3 +32,11 @@ def without_scaling(op: Any, args: Any) -> Any:
 def keeps_inputs(target: Any) -> bool:
     """Whether the tracer gives the operator's nodes an entry with copies of their inputs."""
     return bool(proxy_tensor._should_save_eager_input_vals(target))
+
+
+@functools.cache
+def written_arguments(target: Any) -> tuple[tuple[int, str], ...]:
+    # Unlike the schema itself, this knows that batch norm updates its statistics.
+    info = torch._C._SchemaInfo(target._schema)
+    arguments = enumerate(target._schema.arguments)
+    return tuple((at, arg.name) for at, arg in arguments if info.is_mutable(arg.name))

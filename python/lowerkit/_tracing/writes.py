@@ -11,18 +11,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from lowerkit._tracing.operators import is_built_in
+from lowerkit._tracing.operators import is_built_in, written_arguments
 
 NEVER = -1
 RESHAPED = "a tensor whose shape is changed in place"
-
-
-@functools.cache
-def _written_arguments(target: Any) -> tuple[tuple[int, str], ...]:
-    # Unlike the schema itself, this knows that batch norm updates its statistics.
-    info = torch._C._SchemaInfo(target._schema)
-    arguments = enumerate(target._schema.arguments)
-    return tuple((at, arg.name) for at, arg in arguments if info.is_mutable(arg.name))
 
 
 @functools.cache
@@ -43,7 +35,7 @@ def _written_by(node: Node) -> list[Node]:
     if not is_built_in(node.target):
         return list(node.all_input_nodes)
     written: list[Node] = []
-    for at, name in _written_arguments(node.target):
+    for at, name in written_arguments(node.target):
         map_arg(node.args[at] if at < len(node.args) else node.kwargs.get(name), written.append)
     return written
 

@@ -5,7 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,11 +57,21 @@ def running_format() -> str | None:
     return _running.get()
 
 
+@contextlib.contextmanager
+def as_a_step_of(export_format: str) -> Iterator[None]:
+    """The checkers do not see the exports of this block."""
+    token = _running.set(export_format)
+    try:
+        yield
+    finally:
+        _running.reset(token)
+
+
 def run_checked(export: Export) -> Any:
     """Makes the user's call, with every checker around it."""
     with contextlib.ExitStack() as stack:
         export.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="lowerkit-")))
-        stack.callback(_running.reset, _running.set(export.format))
+        stack.enter_context(as_a_step_of(export.format))
         for checker in checkers:
             stack.enter_context(checker(export))
         export.result = export.call.run(export._folder)

@@ -14,6 +14,7 @@ class Call(NamedTuple):
     run: Callable[[Path], Any]  # makes the user's call
     files: Callable[[Any, Path], Path]  # from that call's result and folder: where its files are
     repeat: Callable[[Path], object]  # makes the call again, with its files in the folder
+    file_name: str = ""  # of the model among those files, if it has a destination
 
 
 class _Copier:
@@ -74,6 +75,7 @@ def written(destination: Any, name: str, export: Callable[[Any, bool], Any]) -> 
             lambda _: export(destination, True),
             lambda _, __: path.parent,
             lambda folder: export(kind(folder / path.name), False),
+            path.name,
         )
     if not hasattr(destination, "write"):  # stock says what is wrong with it
         return None
@@ -88,4 +90,5 @@ def written(destination: Any, name: str, export: Callable[[Any, bool], Any]) -> 
         lambda folder: into(folder, True),
         lambda _, folder: folder,
         lambda folder: into(folder, False),
+        name,
     )

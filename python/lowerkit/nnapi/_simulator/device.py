@@ -61,6 +61,11 @@ def _unpack(serialized: Any) -> _Package:
             "expected the six results of serialize_model, or the module that "
             f"convert_model_to_nnapi returns, not a {type(serialized).__name__}"
         )
+    if isinstance(serialized[0], torch.jit.ScriptModule):  # the results of process_for_nnapi
+        script, blob, weights, input_orders, output_orders, count = serialized
+        return _Package(
+            blob.clone(), weights, input_orders, output_orders, script.prepare, count >= 0
+        )
     words, weights, input_orders, output_orders, lines, count = serialized
 
     def prepare(blob: torch.Tensor, inputs: list[torch.Tensor]) -> Any:
@@ -75,15 +80,29 @@ def _unpack(serialized: Any) -> _Package:
     return _Package(blob, weights, input_orders, output_orders, prepare, count >= 0)
 
 
+def _form(operand: Operand, order: int) -> tuple[torch.dtype, tuple[int, ...]]:
+    dtype = torch.qint32 if operand.type == _codes.INT and operand.scale else _DTYPES[operand.type]
+    shape = operand.shape
+    return dtype, (shape[0], shape[-1], *shape[1:-1]) if order == _CHANNELS_LAST else shape
+
+
+def inputs_of(serialized: Any) -> list[tuple[torch.dtype, tuple[int, ...]]]:
+    """The dtype and shape of each input, as PyTorch sees them. A flexible size is 0."""
+    package = _unpack(serialized)
+    model = package.decoded()
+    return list(map(_form, (model.operands[x] for x in model.inputs), package.input_orders))
+
+
+def is_quantized(serialized: Any) -> bool:
+    return any(operand.scale for operand in _unpack(serialized).decoded().operands)
+
+
 def _check_input(index: int, tensor: Any, operand: Operand, order: int) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"input {index} is a {type(tensor).__name__}, not a tensor")
-    dtype = torch.qint32 if operand.type == _codes.INT and operand.scale else _DTYPES[operand.type]
+    dtype, shape = _form(operand, order)
     if tensor.dtype != dtype:
         raise TypeError(f"input {index} is {tensor.dtype}, but the model takes {dtype}")
-    shape = operand.shape
-    if order == _CHANNELS_LAST:
-        shape = (shape[0], shape[-1], *shape[1:-1])
     if tensor.ndim != len(shape) or any(
         size not in (0, given) for size, given in zip(shape, tensor.shape, strict=True)
     ):
