@@ -3,6 +3,7 @@
 SUITES = (
     "first_export",
     "lowering",
+    "checking",
     "tracing_loops",
     "startup",
     "kernels",

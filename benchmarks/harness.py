@@ -76,8 +76,8 @@ def time_in_turns(
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def _memory_mb(field: str) -> float:
-    status = Path("/proc/self/status").read_text()
+def memory_mb(field: str, process: str = "self") -> float:
+    status = Path(f"/proc/{process}/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
@@ -105,12 +105,12 @@ def measure(run: Callable[[Path], object], folder: Path) -> Result:
             ctypes.CDLL(None).malloc_trim(0)
         with contextlib.suppress(OSError):
             Path("/proc/self/clear_refs").write_text("5")
-            held = _memory_mb("VmRSS")
+            held = memory_mb("VmRSS")
     calls, fallbacks = _counts()
     start = time.perf_counter()
     returned = run(folder)
     seconds = time.perf_counter() - start
-    peak = _memory_mb("VmHWM") - held if held == held else held
+    peak = memory_mb("VmHWM") - held if held == held else held
     return Result(
         seconds, peak, _digest(folder, returned), _counts()[0] - calls, _counts()[1] - fallbacks
     )
