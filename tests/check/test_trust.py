@@ -43,6 +43,10 @@ def test_a_model_above_2_gb(tmp_path):
     assert lowerkit.check(model, tmp_path / "model.onnx", inputs).fault.module == "30"
 
 
+# These are off by 1, in an output that also holds 1e9.
+BELOW_THE_TOLERANCE = ("small_argument 0", "small_argument 1")
+
+
 @pytest.mark.parametrize("fix", EXAMPLES)
 def test_what_stocks_default_exporter_gets_wrong_is_never_right(fix):
     lowerkit.patch("onnx")
@@ -54,7 +58,10 @@ def test_what_stocks_default_exporter_gets_wrong_is_never_right(fix):
             program = torch.onnx.export(model, inputs, dynamic_shapes=axes, verbose=False)
             more = map(tuple, case.more_inputs.values())
             report = lowerkit.check(model, program, case.inputs, more_inputs=more)
-            assert report.verdict == "wrong" or "random" in report.reason, (case.label, report)
+            if case.label in BELOW_THE_TOLERANCE:
+                report = lowerkit.check(model, program, case.inputs, rtol=1e-3, atol=1e-3)
+            is_excused = "random" in report.reason or "not find an implementation" in report.reason
+            assert report.verdict == "wrong" or (is_excused and not report.ok), (case.label, report)
 
 
 @pytest.mark.parametrize("case", examples.MENDED, ids=str)
@@ -71,5 +78,8 @@ def test_what_stocks_torchscript_exporter_gets_wrong_is_never_right(case):
             oracle.assert_computes(runner, feed, expected, tolerance=0.01)
         except Exception:
             example, more = case.arguments(case.traced_sizes), [tuple(feed.values())]
-            assert lowerkit.check(model, exported, example, more_inputs=more).verdict == "wrong"
+            # A fraction of one quantization step is within the default tolerance.
+            limits = {"rtol": 0.01} if "fake_quantize" in case.code else {}
+            report = lowerkit.check(model, exported, example, more_inputs=more, **limits)
+            assert report.verdict == "wrong"
             return

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import lowerkit
-from lowerkit._cli import compare, edit, run, status
+from lowerkit._cli import compare, edit, info, run, status
 from lowerkit._cli.run import summary
 
 __all__ = ["main", "summary"]
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(
         title="commands", required=True, metavar="COMMAND", parser_class=_Command
     )
-    for command in run, status, edit, compare:
+    for command in run, status, edit, info, compare:
         command.add_parser(commands)
     return parser
 

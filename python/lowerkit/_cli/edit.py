@@ -9,6 +9,9 @@ import lowerkit
 from lowerkit._cli import file_commands
 
 
+_FLOATS = ("float16", "bfloat16", "float32")
+
+
 class Flag(NamedTuple):
     """`names[0]` is the helper's method, spelled as an option."""
 
@@ -47,6 +50,18 @@ FLAGS = (
         ("--fold-transpose-initializers", "--fold-transposes"),
         "fold each Transpose into the initializer that only it reads",
     ),
+    Flag(
+        ("--keep-outputs", "--outputs"),
+        "cut the model at these values, and drop all that they do not need",
+        "+",
+        "NAME",
+    ),
+    Flag(
+        ("--convert-precision", "--to"),
+        f"convert the weights and the arithmetic to {', '.join(_FLOATS[:-1])} or {_FLOATS[-1]}",
+        1,
+        "TYPE",
+    ),
 )
 
 
@@ -64,13 +79,18 @@ def _arguments(method: str, words: list[str]) -> list[Any]:
         return [words[0], *map(int, words[1:] or ("0", "0"))]
     if method == "convert_constants_to_initializers":
         return [int(words[0]) if words else 1]
-    return words
+    if method == "convert_precision" and words[0] not in _FLOATS:
+        raise ValueError(f"{words[0]!r} is none of {', '.join(_FLOATS)}")
+    return [words] if method == "keep_outputs" else words
 
 
 class _Enqueue(argparse.Action):
     def __call__(self, parser: Any, options: Any, values: Any, flag: str | None = None) -> None:
         method = self.option_strings[0].removeprefix("--").replace("-", "_")
         words = [values] if isinstance(values, str) else list(values or ())
+        # A second --outputs could only choose among the first one's names, so it adds to them.
+        if method == "keep_outputs" and options.edits and options.edits[-1][0] == method:
+            words = options.edits.pop()[1][0] + words
         try:
             options.edits = [*options.edits, (method, _arguments(method, words))]
         except ValueError as error:
@@ -85,6 +105,11 @@ def _is_standard_output(path: str) -> bool:
 
 
 def _edit(options: argparse.Namespace) -> int:
+    conversions = [given for method, given in options.edits if method == "convert_precision"]
+    if not conversions and (options.convert_io or options.keep):
+        options.parser.error("--convert-io and --keep need --to")
+    for arguments in conversions:
+        arguments += options.convert_io, options.keep
     if options.no_progress:
         lowerkit.set_progress(False)
     from lowerkit.onnx._editor.edits import batch
@@ -116,6 +141,18 @@ def add_parser(commands: Any) -> None:
             metavar=metavar,
             help=text,
         )
+    conversion = parser.add_argument_group("with --to")
+    conversion.add_argument(
+        "--convert-io", action="store_true", help="give the inputs and outputs the new type too"
+    )
+    conversion.add_argument(
+        "--keep",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="leave the types of these operators or nodes as they are",
+    )
     layout = parser.add_argument_group(
         "layout, by default that of IN"
     ).add_mutually_exclusive_group()
@@ -125,4 +162,4 @@ def add_parser(commands: Any) -> None:
     ):
         layout.add_argument(*names, dest="external", action="store_const", const=value, help=text)
     parser.add_argument("--no-progress", action="store_true", help="show no progress bar")
-    parser.set_defaults(handle=file_commands.handler("edit", _edit))
+    parser.set_defaults(handle=file_commands.handler("edit", _edit), parser=parser)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import lowerkit
-from lowerkit._cli import file_commands, launcher
+from lowerkit._cli import advice, file_commands, launcher
 from lowerkit._hooks import TARGETS, WATCHING
 from lowerkit._patching import switches
 from lowerkit._wording import as_line, counted, say
@@ -61,7 +61,7 @@ def summary() -> str:
 def _say_at_exit(line: Callable[[], str]) -> None:
     """Prints a line when this process exits. The first that is registered is printed last."""
     process = os.getpid()  # a forked child inherits exit handlers
-    atexit.register(lambda: say(line()) if os.getpid() == process else None)
+    atexit.register(lambda: os.getpid() == process and (text := line()) and say(text))
 
 
 def _start_verifying() -> None:
@@ -129,6 +129,8 @@ def _run(options: argparse.Namespace) -> int:
     for target in options.also:
         lowerkit.patch(target)
     _say_at_exit(summary)
+    if not options.check:  # a check gives the same advice
+        _say_at_exit(advice.start_watching())
     if options.verify:
         _start_verifying()
     if options.timings:

@@ -20,7 +20,7 @@ The examples share this model, and the helper that `example()` makes for it:
 import contextlib
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from lowerkit import _extras
@@ -34,13 +34,16 @@ from lowerkit.onnx._editor.edits import (
     constants,
     initializers,
     inlining,
+    lm_head,
     metadata,
+    outputs,
     removal,
     renaming,
     transposes,
 )
 from lowerkit.onnx._editor.edits.calls import NoMatchError
 from lowerkit.onnx._editor.model_view import ModelView, forget_caches
+from lowerkit.onnx._editor.precision import conversion
 from lowerkit.onnx._editor.storage import loading, saving, weights
 
 __all__ = ["DynamoOnnxHelper"]
@@ -49,12 +52,15 @@ _ADDER = "_initializer_adder"
 
 
 @contextlib.contextmanager
-def _editing(helper: "DynamoOnnxHelper") -> Iterator[ModelProto]:
+def _editing(helper: "DynamoOnnxHelper", *, is_strict: bool = False) -> Iterator[ModelProto]:
     # Not a method: the hook lends our public methods to onnxruntime's own class.
     try:
         with collector_paused():
             yield helper.model.model
     except NoMatchError as error:
+        # onnxruntime's own methods ignore a name that matches nothing.
+        if is_strict:
+            raise
         warnings.warn(f"nothing was changed: {error}", stacklevel=4)
     finally:
         forget_caches(helper.model)
@@ -199,7 +205,10 @@ class DynamoOnnxHelper:
             removal.remove_dropout(model)
 
     def remove_lm_head_layer(self) -> None:
-        """Return the hidden states in place of the logits.
+        """Return the hidden states in place of the logits. The output keeps its name.
+
+        The head is the function `Linear_lm_head`, or else the last product with a matrix that has a
+        column for each row of an embedding table. A model with neither gives a warning.
 
         Example:
             >>> helper = example()
@@ -207,7 +216,58 @@ class DynamoOnnxHelper:
             >>> "Linear_lm_head" in operators(helper)
             False
         """
-        self.remove_function(*removal.LM_HEAD)
+        if lm_head.is_a_function(self.model.model):
+            self.remove_function(*lm_head.FUNCTION)
+            return
+        with _editing(self) as model:
+            lm_head.remove_by_structure(model)
+
+    def keep_outputs(self, names: Iterable[str]) -> None:
+        """Make these values the outputs, and drop the nodes, weights and inputs that none needs.
+
+        Args:
+            names: Values of the main graph, in the order that the outputs are to have.
+
+        Raises:
+            LookupError: A name matches nothing. The message has the near names.
+
+        Example:
+            >>> helper = example()
+            >>> helper.keep_outputs(["a"])
+            >>> operators(helper)
+            ['Transpose', 'MatMul']
+        """
+        with _editing(self, is_strict=True) as model:
+            for name in outputs.keep_outputs(model, names).shapeless:
+                warnings.warn(outputs.no_shape_warning(name), stacklevel=2)
+
+    def convert_precision(
+        self, dtype: Any, *, convert_io: bool = False, keep: Iterable[str] = ()
+    ) -> str:
+        """Convert the weights and the arithmetic to another float type.
+
+        What would overflow or vanish stays in float32. Functions are inlined, unless they are kept.
+
+        Args:
+            dtype: "float16", "bfloat16" or "float32", or that type of NumPy, torch or ONNX.
+            convert_io: Whether the model's inputs and outputs get the new type too.
+            keep: Operator types and node names that are to keep their types.
+
+        Returns:
+            A summary of what was converted, what was kept, and why.
+
+        Raises:
+            LookupError: A name in `keep` matches nothing. The message has the near names.
+            ValueError: The type is none of the three, or the model cannot be converted.
+
+        Example:
+            >>> print(example().convert_precision("float16", keep=["Add"]))
+            inlined 1 function
+            converted 4 nodes and 1 constant to float16
+            kept 1 Constant, 1 Add in float32: as asked
+        """
+        with _editing(self, is_strict=True) as model:
+            return "\n".join(conversion.convert(model, dtype, convert_io, keep))
 
     def add_initializer(
         self, name: str, data_type: int, dims: Sequence[int], vals: Any, raw: bool = True

@@ -1,4 +1,4 @@
-"""Gives onnxruntime's DynamoOnnxHelper our edits, and `load` and `save`.
+"""Gives onnxruntime's DynamoOnnxHelper our edits, and the methods that only ours has.
 
 The class stays and its methods change, which also reaches subclasses and earlier imports of it.
 """
@@ -19,9 +19,7 @@ from lowerkit._hooks.contract import (
 from lowerkit.onnx._editor.model_view import ModelView
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
 
-_ADDED = ("load", "save", "load_weights")
-# It only calls remove_function, where it is counted.
-_LEFT = ("remove_lm_head_layer",)
+_ADDED = ("load", "save", "load_weights", "convert_precision", "keep_outputs")
 _FINGERPRINTS = {"f302914119": "onnxruntime 1.18 to 1.20", "98dba232ae": "onnxruntime 1.21 to 1.32"}
 
 
@@ -46,7 +44,7 @@ def install(host: ModuleType, patch: Patch) -> None:
     stock, onnx_model = host.DynamoOnnxHelper, host.OnnxModel
     require_mentions(stock.__init__, ["OnnxModel", "model"])
     public = [name for name in vars(DynamoOnnxHelper) if not name.startswith("_")]
-    for name in [n for n in public if n in vars(stock) and n not in _LEFT]:
+    for name in [n for n in public if n in vars(stock)]:
         if name in _ADDED:
             raise UnknownHostError(f"DynamoOnnxHelper has a {name} of its own")
         if _parameters(getattr(stock, name)) != _parameters(getattr(DynamoOnnxHelper, name)):

@@ -21,6 +21,7 @@ from pathlib import Path
 
 from lowerkit._weights import files, paths, workspace
 from lowerkit._weights.files import Parts
+from lowerkit.onnx._file import written
 
 # Hugging Face's cache names each file after a hash of its content.
 _BLOB = re.compile(r"/blobs/([0-9a-f]{2}/)?([0-9a-f]{40}|[0-9a-f]{64})\Z")
@@ -245,6 +246,8 @@ class Destination:
                         stack.callback(_remove_if_empty, folder)
                 job.add(name, os.devnull if is_discarded else self.data_path(name), parts)
             job.run(model, relocated if self._old_model_may_read(data) else None)
+        for listener in written.listeners:
+            listener(self.path)
 
 
 @contextlib.contextmanager

@@ -13,12 +13,15 @@ from lowerkit.onnx._editor.edits import (
     constants,
     initializers,
     inlining,
+    lm_head,
     metadata,
+    outputs,
     removal,
     renaming,
     transposes,
 )
 from lowerkit.onnx._editor.edits.scopes import Namespace
+from lowerkit.onnx._editor.precision import conversion
 from lowerkit.onnx._editor.storage import loading, saving
 from lowerkit.onnx._file import protos
 
@@ -49,6 +52,20 @@ def _remove_function(model: ModelProto, text: str, input_id: int, output_id: int
     return f"removed {counted(done, 'node')} matching {text!r}{rest}"
 
 
+def _remove_lm_head_layer(model: ModelProto) -> str:
+    if lm_head.is_a_function(model):
+        return _remove_function(model, *lm_head.FUNCTION)
+    names = ", ".join(map(repr, lm_head.remove_by_structure(model)))
+    return f"removed the language-model head; {names} now has the hidden states"
+
+
+def _keep_outputs(model: ModelProto, names: list[str]) -> list[str]:
+    dropped, shapeless = outputs.keep_outputs(model, names)
+    parts = ", ".join(counted(count, noun) for noun, count in dropped.items() if count)
+    line = f"kept {counted(len(model.graph.output), 'output')}; dropped {parts or 'nothing'}"
+    return [line, *map(outputs.no_shape_warning, shapeless)]
+
+
 def _remove_dropout_layer(model: ModelProto) -> str:
     done, kept = removal.remove_dropout(model)
     rest = f"; kept {kept:,} that may have an effect" if kept else ""
@@ -73,12 +90,14 @@ def _convert_constants(model: ModelProto, min_size: int) -> str:
     return f"converted {counted(count, 'constant')} to initializers"
 
 
-_EDITS: dict[str, Callable[..., str]] = {
+_EDITS: dict[str, Callable[..., str | list[str]]] = {
     "update_edges": _update_edges,
     "unroll_function": _unroll_function,
     "remove_function": _remove_function,
     "remove_dropout_layer": _remove_dropout_layer,
-    "remove_lm_head_layer": lambda model: _remove_function(model, *removal.LM_HEAD),
+    "remove_lm_head_layer": _remove_lm_head_layer,
+    "keep_outputs": _keep_outputs,
+    "convert_precision": conversion.convert,
     "add_initializer": _add_initializer,
     "convert_constants_to_initializers": _convert_constants,
     "clear_metadata": lambda m: f"cleared {counted(metadata.clear_metadata(m), 'metadata field')}",
@@ -107,7 +126,8 @@ def edit_file(
         lines = []
         for method, arguments in edits:
             with collector_paused():
-                lines.append(_EDITS[method](model, *arguments))
+                said = _EDITS[method](model, *arguments)
+            lines += [said] if isinstance(said, str) else said
         new_size = saving.save(model, origin, target, external_data)
     return [
         *lines,

@@ -27,6 +27,15 @@ class NoMatchError(LookupError):
         super().__init__(f"the model has no {what} {name!r}; {hint}{more}")
 
 
+def as_names(given: Iterable[str]) -> list[str]:
+    """One name, or several."""
+    names = [given] if isinstance(given, str) else list(given)
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"a name must be a string, not {name!r}")
+    return names
+
+
 def by_key(spaces: Sequence[Namespace]) -> dict[Key, Namespace]:
     return {key_of(space.function): space for space in spaces if space.function}
 

@@ -1,7 +1,7 @@
 """Replaces each call of a function with the function's body."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, TensorProto
 
@@ -157,16 +157,17 @@ def _parameter_names(root: Scope, call: NodeProto, function: FunctionProto) -> d
 
 class _Inliner:
     def __init__(
-        self, name: str, targets: dict[Key, Namespace], spaces: Sequence[Namespace]
+        self, targets: dict[Key, Namespace], spaces: Sequence[Namespace], takes_names: bool
     ) -> None:
-        self._name = name
+        self._op_types = {name for _, name, _ in targets}
+        self._takes_names = takes_names
         self._targets = targets
         self._has_many_calls = sum(len(calls.calls_in(space, targets)) for space in spaces) > 1
         self._templates: dict[Key, _Template] = {}
         self._twins: dict[Key, list[tuple[str, str]]] = {}
 
     def _sites(self, nodes: Sequence[NodeProto]) -> dict[int, Key]:
-        named = ((n, protos.called_by(n)) for n in nodes if n.op_type == self._name)
+        named = ((n, protos.called_by(n)) for n in nodes if n.op_type in self._op_types)
         return {id(node): key for node, key in named if key in self._targets}
 
     def _set_twins(self, space: Namespace) -> None:
@@ -180,7 +181,7 @@ class _Inliner:
 
     def _prepare_names(self, space: Namespace, sites: dict[int, Key]) -> Namespace:
         direct = [node for node in space.root.nodes if id(node) in sites]
-        if space.function is None and len(direct) == 1:
+        if self._takes_names and space.function is None and len(direct) == 1:
             callee = self._targets[sites[id(direct[0])]].owner
             if mapping := _parameter_names(space.root, direct[0], callee):
                 renaming.rename_in(space, mapping)
@@ -212,20 +213,29 @@ class _Inliner:
         return len(sites)
 
 
-def unroll(model: ModelProto, name: str) -> int:
-    """Inline and remove the functions of this name. Returns the number of calls."""
-    doomed = [function for function in model.functions if function.name == name]
-    if not doomed:
-        raise calls.NoMatchError("function named", name, (f.name for f in model.functions))
-    spaces = scopes.namespaces(model)
-    functions = calls.by_key(spaces)
-    targets = {key: space for key, space in functions.items() if key[1] == name}
+def inline(
+    spaces: Sequence[Namespace], keys: Collection[Key], label: str, takes_names: bool = False
+) -> int:
+    """Inlines and removes these functions, and returns the number of calls.
+
+    With `takes_names`, the values of a single call in the main graph get the parameters' names.
+    """
+    model, functions = spaces[0].model, calls.by_key(spaces)
+    targets = {key: space for key, space in functions.items() if key in keys}
     ordered = [*(functions[key] for key in calls.callees_first(functions)), spaces[0]]
-    imports = inlining_plan.plan(name, ordered, targets)
-    inliner, count = _Inliner(name, targets, spaces), 0
+    imports = inlining_plan.plan(label, ordered, targets)
+    inliner, count = _Inliner(targets, spaces, takes_names), 0
     for space in ordered:
         for domain, version in imports[space].items():
             space.owner.opset_import.add(domain=domain, version=version)
         count += inliner.inline_into(space)
-    protos.remove_all(model.functions, doomed)
+    protos.remove_all(model.functions, [f for f in model.functions if protos.key_of(f) in keys])
     return count
+
+
+def unroll(model: ModelProto, name: str) -> int:
+    """Inlines and removes the functions of this name. Returns the number of calls."""
+    keys = {protos.key_of(function) for function in model.functions if function.name == name}
+    if not keys:
+        raise calls.NoMatchError("function named", name, (f.name for f in model.functions))
+    return inline(scopes.namespaces(model), keys, repr(name), takes_names=True)

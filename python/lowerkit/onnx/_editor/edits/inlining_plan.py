@@ -37,8 +37,8 @@ class _Extent:
 
 
 class _Forecast:
-    def __init__(self, name: str, targets: dict[Key, Namespace]) -> None:
-        self._name = name
+    def __init__(self, label: str, targets: dict[Key, Namespace]) -> None:
+        self._label = label
         self._targets = targets
         self._bodies: dict[Key, _Extent] = {}
         self._nodes = self._size = 0
@@ -64,13 +64,13 @@ class _Forecast:
         self._size += extent.size
         if self._nodes > MOST_NODES or self._size > MOST_BYTES:
             limit = f"{MOST_NODES:,} nodes" if self._nodes > MOST_NODES else "2 GiB"
-            raise ValueError(f"inlining {self._name!r} would add more than {limit}")
+            raise ValueError(f"inlining {self._label} would add more than {limit}")
         return extent
 
     def _of_nodes(self, nodes: Iterable[NodeProto]) -> _Extent:
         extent = _Extent()
         for node in nodes:
-            if node.op_type == self._name and (key := protos.called_by(node)) in self._targets:
+            if (key := protos.called_by(node)) in self._targets:
                 extent.add(self._of_call(node, key), 1, 0)
                 continue
             extent.nodes += 1
@@ -84,10 +84,10 @@ class _Forecast:
         extent, *others = (self._of_nodes(scope.nodes) for scope in (space.root, *attached))
         if max(part.depth for part in (extent, *others)) > protos.DEEPEST_NESTING:
             raise ValueError(
-                f"inlining {self._name!r} would nest subgraphs more than "
+                f"inlining {self._label} would nest subgraphs more than "
                 f"{protos.DEEPEST_NESTING} deep"
             )
-        if space.function and space.function.name == self._name:
+        if space.function and protos.key_of(space.function) in self._targets:
             extent.size += space.owner.ByteSize()
             self._bodies[protos.key_of(space.owner)] = extent
 
@@ -102,7 +102,7 @@ def _definition(domain: str, op_type: str, version: int) -> int | None:
 
 
 def _new_imports(
-    name: str, spaces: Sequence[Namespace], targets: dict[Key, Namespace]
+    label: str, spaces: Sequence[Namespace], targets: dict[Key, Namespace]
 ) -> dict[Namespace, dict[str, int]]:
     operators: dict[Namespace, set[tuple[str, str, int]]] = {}
     added: dict[Namespace, dict[str, int]] = {}
@@ -115,19 +115,19 @@ def _new_imports(
             there = own[domain] if domain in own else added[space].setdefault(domain, version)
             if _definition(domain, op_type, there) != _definition(domain, op_type, version):
                 raise ValueError(
-                    f"cannot inline {name!r}: its {op_type!r} is of opset {version}, "
+                    f"cannot inline {label}: its {op_type!r} is of opset {version}, "
                     f"and means something else in the caller's opset {there}"
                 )
-        if space.function and space.function.name == name:
+        if space.function and protos.key_of(space.function) in targets:
             operators[space] |= {(d, op, own[d]) for d, op, _ in keys - callees if d in own}
     return added
 
 
 def plan(
-    name: str, spaces: Sequence[Namespace], targets: dict[Key, Namespace]
+    label: str, spaces: Sequence[Namespace], targets: dict[Key, Namespace]
 ) -> dict[Namespace, dict[str, int]]:
     """The opsets that each namespace must import. `spaces` has callees before their callers."""
-    forecast = _Forecast(name, targets)
+    forecast = _Forecast(label, targets)
     for space in spaces:
         forecast.check(space)
-    return _new_imports(name, spaces, targets)
+    return _new_imports(label, spaces, targets)

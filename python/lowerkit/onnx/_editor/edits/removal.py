@@ -9,8 +9,6 @@ from lowerkit.onnx._editor.edits import calls, retyping, scopes
 from lowerkit.onnx._editor.edits.passthrough import Prover
 from lowerkit.onnx._editor.edits.scopes import Cut, Namespace, Scope
 
-LM_HEAD = "Linear_lm_head", 2, 0
-
 
 class Removed(NamedTuple):
     done: int
@@ -27,7 +25,7 @@ def _others_are_read(scope: Scope, node: NodeProto, result: str) -> bool:
     return any(name != result and name and name in scope.uses for name in node.output[:])
 
 
-def _bypass(cuts: Sequence[Cut]) -> None:
+def bypass(cuts: Sequence[Cut]) -> None:
     for scope, node, source, result in cuts:
         scope.bypass(node, source, result)
     for space in {cut.scope.space for cut in cuts}:
@@ -44,7 +42,7 @@ def remove_dropout(model: ModelProto) -> Removed:
             cuts.append(Cut(scope, node, source, node.output[0]))
         else:
             kept += 1
-    _bypass(cuts)
+    bypass(cuts)
     return Removed(len(cuts), kept)
 
 
@@ -77,5 +75,5 @@ def remove_function(model: ModelProto, text: str, input_id: int, output_id: int)
         if result and prover.source_of(scope, node, output_id % len(node.output)) != source
     ]:
         retyping.replace_with_identities(spaces, real)
-    _bypass(cuts)
+    bypass(cuts)
     return Removed(len(cuts), len(found) - len(cuts))

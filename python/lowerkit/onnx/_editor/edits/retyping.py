@@ -1,38 +1,16 @@
 """Mends the declared types downstream of a computation that is taken out."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnx import ModelProto, TensorProto, TypeProto, checker, shape_inference
+from onnx import TypeProto
 
-from lowerkit.onnx._editor.edits import calls
+from lowerkit.onnx._editor.edits import calls, inference
 from lowerkit.onnx._editor.edits.scopes import Cut, Namespace, Scope
-from lowerkit.onnx._editor.storage import weights
-from lowerkit.onnx._file import elements, protos
+from lowerkit.onnx._file import protos
 from lowerkit.onnx._file.protos import Key
 
-# The limits past which we skip onnx's shape inference. It infers a function anew for each call,
-# copies the outer types for each subgraph, and recurses in C++.
-MOST_INFERENCE_STEPS = 5_000_000
-DEEPEST_CALLS = 100
-
-_INVENTED_SYMBOL = re.compile(r"unk__\d+")
-
 Stale = dict[Scope, set[str]]
-
-
-def _can_infer(main: Namespace, functions: dict[Key, Namespace], order: Sequence[Key]) -> bool:
-    sizes: dict[Namespace, int] = {}
-    depths: dict[Namespace, int] = {}
-    for space in (*(functions[key] for key in order), main):
-        callees = [functions[key] for key in calls.calls_in(space, functions)]
-        size = sum(len(scope.nodes) for scope in space.scopes) + sum(sizes[c] for c in callees)
-        size += sum(len(outer.definitions) for scope in space.scopes for outer in scope.around())
-        sizes[space] = min(size, MOST_INFERENCE_STEPS + 1)
-        nesting = max(scope.depth for scope in space.scopes)
-        depths[space] = 1 + nesting + max((depths[callee] for callee in callees), default=0)
-    return sizes[main] <= MOST_INFERENCE_STEPS and depths[main] <= DEEPEST_CALLS
 
 
 def _any_is_stale(scope: Scope, names: Iterable[str], stale: Stale) -> bool:
@@ -53,14 +31,11 @@ def _loop_controls(scope: Scope) -> list[str]:
 def _spread(scope: Scope, stale: Stale, changed: set[Key]) -> bool:
     """Mark all that depends on a stale value or a changed function. True if an output does."""
     here = stale[scope]
-    inner: dict[int, list[Scope]] = {}
-    for child in scope.children:
-        inner.setdefault(id(child.holder), []).append(child)
     columns = scope.nodes, scope.callees, scope.reads, scope.writes
     for node, key, reads, writes in zip(*columns, strict=True):
         is_fed = _any_is_stale(scope, reads, stale)
         is_stale = is_fed or key in changed
-        for child in inner.get(id(node), ()):
+        for child in scope.bodies.get(id(node), ()):
             stale[child].update(child.inputs.keys() - _loop_controls(child) if is_fed else ())
             is_stale |= _spread(child, stale, changed)
         if is_stale:
@@ -68,47 +43,23 @@ def _spread(scope: Scope, stale: Stale, changed: set[Key]) -> bool:
     return _any_is_stale(scope, scope.outputs, stale)
 
 
-def _without_weights(model: ModelProto) -> ModelProto:
-    light = ModelProto(ir_version=model.ir_version, opset_import=model.opset_import)
-    for function in model.functions:
-        protos.append_copy(light.functions, function)
-    for field in ("node", "input", "output", "value_info", "sparse_initializer"):
-        entries = getattr(light.graph, field)
-        for entry in getattr(model.graph, field):
-            protos.append_copy(entries, entry)
-    for tensor in model.graph.initializer:
-        size = elements.raw_size(tensor.data_type, tensor.dims[:])
-        if size is not None and size < weights.SMALLEST_WEIGHT:
-            weights.load_tensor(protos.append_copy(light.graph.initializer, tensor))
-        else:
-            light.graph.initializer.add(
-                name=tensor.name,
-                data_type=tensor.data_type,
-                dims=tensor.dims,
-                data_location=TensorProto.EXTERNAL,
-            )
-    return light
-
-
 def _declarations(scope: Scope) -> list[Any]:
     return [*scope.body.input, *scope.body.value_info, *scope.body.output]
 
 
 def _inferred(scopes: Sequence[Scope], stale: Stale) -> dict[Scope, dict[str, TypeProto]]:
-    light = Namespace(_without_weights(scopes[0].space.model))
+    light = Namespace(inference.without_weights(scopes[0].space.model))
     for scope, copy in zip(scopes, light.scopes, strict=False):
         for info in _declarations(copy):
             if info.name in stale[scope.home_of(info.name)]:
                 info.ClearField("type")
         untyped = [info for info in copy.body.value_info if not info.HasField("type")]
         protos.remove_all(copy.body.value_info, untyped)
-    try:
-        result = Namespace(shape_inference.infer_shapes(light.model))
-    except (shape_inference.InferenceError, checker.ValidationError, ValueError):
+    if (inferred := inference.infer(light.model)) is None:
         return {}
     return {
         scope: {i.name: i.type for i in _declarations(copy) if i.type.WhichOneof("value")}
-        for scope, copy in zip(scopes, result.scopes, strict=False)
+        for scope, copy in zip(scopes, Namespace(inferred).scopes, strict=False)
     }
 
 
@@ -131,7 +82,7 @@ def _update(declared: TypeProto, inferred: TypeProto | None) -> None:
             tensor.elem_type = inferred.tensor_type.elem_type
     dims = declared.tensor_type.shape.dim
     for axis, dim in enumerate(dims):
-        if not dim.WhichOneof("value") or _INVENTED_SYMBOL.fullmatch(str(dim.dim_param)):
+        if not dim.WhichOneof("value") or inference.INVENTED_SYMBOL.fullmatch(str(dim.dim_param)):
             dim.ClearField("dim_param")
             if len(old) == len(dims) and old[axis]:
                 dim.dim_param = old[axis]
@@ -186,7 +137,7 @@ def replace_with_identities(spaces: Sequence[Namespace], cuts: Sequence[Cut]) ->
         if _spread(functions[key].root, stale, changed):
             changed.add(key)
     _spread(spaces[0].root, stale, changed)
-    can_infer = any(stale.values()) and _can_infer(spaces[0], functions, order)
+    can_infer = any(stale.values()) and inference.is_affordable(spaces)
     known: dict[Scope, dict[str, TypeProto]] = {scope: {} for scope in stale}
     for scope, node, source, result in cuts:
         scope.make_identity(node, source, result)

@@ -157,6 +157,37 @@ class Scope:
         del counts[""]
         return counts
 
+    @cached_property
+    def bodies(self) -> dict[int, list["Scope"]]:
+        """The subgraphs of each node that has some, by the node's `id`."""
+        found: dict[int, list[Scope]] = {}
+        for child in self.children:
+            found.setdefault(id(child.holder), []).append(child)
+        return found
+
+    def refuse_unsorted(self, *outer: set[str]) -> None:
+        """Raises a ValueError unless each value is defined once, and before it is read."""
+        defined = {name for name, by in self.definitions.items() if not isinstance(by, NodeProto)}
+        defined.update(self.inputs, [""])
+
+        def require(names: Iterable[str]) -> None:
+            for name in names:
+                if name not in defined and not any(name in each for each in outer):
+                    raise ValueError(
+                        f"the model is not valid: {name!r} is read before a node has computed it"
+                    )
+
+        for node, reads, writes in zip(self.nodes, self.reads, self.writes, strict=True):
+            if not defined.issuperset(reads):
+                require(reads)
+            for body in self.bodies.get(id(node), ()):
+                body.refuse_unsorted(defined, *outer)
+            for name in filter(None, writes):
+                if name in defined:
+                    raise ValueError(f"the model is not valid: {name!r} is defined twice")
+                defined.add(name)
+        require(self.outputs)
+
     def around(self) -> Iterator["Scope"]:
         scope = self.parent
         while scope:

@@ -53,7 +53,7 @@ class _Note(NamedTuple):
 
 def notes_of(bulk: Bulk) -> list[_Note]:
     """The weight's `checksum` and `prepacked` entries, or none if it has changed."""
-    if not bulk.stored or not bulk.location or bulk.stored.perm:
+    if not bulk.stored or not bulk.location or bulk.stored.is_changed:
         return []
     notes = [
         _Note(entry.key, entry.value, bulk.stored.weight.file)

@@ -1,8 +1,10 @@
 """Reads a model's structure, and notes where its weights are."""
 
+import contextlib
 import hashlib
 import os
 import struct
+from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
@@ -113,14 +115,26 @@ def _issue_tickets(origin: Origin, model: ModelProto, marker: bytes) -> None:
             tensor.external_data.add(key="location", value=origin.issue(weight))
 
 
-def load(path: str) -> tuple[ModelProto, Origin]:
-    origin, marker = Origin(SourceFile(path), formats.format_of(path)), os.urandom(16)
+@contextlib.contextmanager
+def _loading(path: str) -> Iterator[tuple[Origin, bytes]]:
+    origin = Origin(SourceFile(path), formats.format_of(path))
     try:
-        model = _parse(origin, marker)
-        _issue_tickets(origin, model, marker)
+        yield origin, os.urandom(16)
     except ValueError as error:
         if type(error) is not ValueError:
             raise
         raise ValueError(f"cannot load {path!r}: {error}") from None
+
+
+def load_structure(path: str) -> ModelProto:
+    """A model whose weights cannot be read. Its data files are not looked at."""
+    with _loading(path) as (origin, marker):
+        return _parse(origin, marker)
+
+
+def load(path: str) -> tuple[ModelProto, Origin]:
+    with _loading(path) as (origin, marker):
+        model = _parse(origin, marker)
+        _issue_tickets(origin, model, marker)
     origin.digest = digest_of(model.SerializeToString())
     return model, origin

@@ -13,6 +13,7 @@ from lowerkit.onnx._file import elements
 
 # The most of a tensor that is in memory at once. About three such pieces are alive at a time.
 PIECE_BYTES = 12 << 20
+_CACHED_BYTES = 1 << 19
 
 Box = tuple[range, ...]
 
@@ -36,6 +37,12 @@ class FileTensor(NamedTuple):
         if bits < 8:
             raw = elements.unpack(raw, bits)[skipped:][:count]
         return raw.view(elements.carrier(self.data_type)).reshape(shape)
+
+    def pieces(self) -> Iterator[NDArray[Any]]:
+        """The elements in their order, in pieces that stay in the processor's cache."""
+        count, room = math.prod(self.dims), _CACHED_BYTES * 8 // elements.bits_of(self.data_type)
+        flat = self._replace(dims=[count])
+        return (flat.read(box) for box in _runs([count], room))
 
 
 def _read(descriptor: int, offset: int, size: int) -> NDArray[np.uint8]:

@@ -88,7 +88,7 @@ class _Draft:
         field = weights.RAW_DATA
         if stored:
             weights.mark_embedded(tensor, stored)
-            if not stored.perm:
+            if not stored.is_changed:
                 field = stored.weight.field
                 payload = stored.weight.file.part(stored.weight.offset, stored.weight.size)
         elif not tensor.HasField("raw_data"):
@@ -147,7 +147,7 @@ class _Planner:
         """The data files that are to hold just the weights that they hold now."""
         held = collections.defaultdict(set)
         for weight in self._origin.weights if self._origin else ():
-            held[weight.location].add(Stored(weight, ()))
+            held[weight.location].add(Stored(weight))
         return {name for name, own in groups.items() if {b.stored for b in own} == held[name]}
 
     def _under_old_names(self, groups: dict[str, list[Bulk]], untouched: set[str]) -> Data | None:

@@ -1,11 +1,12 @@
 """A tensor's data, whether it is in the message or was left on disk.
 
 A tensor that was left on disk looks external, with a location that is a ticket: it names the load,
-the weight, and the permutation that is still to be applied. The ticket survives any copy of the
-message, and the checker takes a leading '#' to mean data that is held elsewhere.
+the weight, and the casts and the permutation that are still to be applied. The ticket survives any
+copy of the message, and the checker takes a leading '#' to mean data that is held elsewhere.
 """
 
 import contextlib
+import functools
 import itertools
 import math
 import os
@@ -15,10 +16,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, TensorProto, helper
 
 from lowerkit._weights import stream, workspace
 from lowerkit.onnx._editor.storage import permute
+from lowerkit.onnx._editor.storage.casts import Cast
 from lowerkit.onnx._editor.storage.sources import SourceFile
 from lowerkit.onnx._file import elements, protos
 
@@ -126,13 +128,46 @@ def _decoded_varints(weight: Weight, descriptor: int) -> Iterator[bytes]:
         yield elements.typed_entries(chunk)
 
 
+def _as_array(segment: Any, data_type: int) -> NDArray[Any]:
+    array = np.frombuffer(segment, np.uint8) if isinstance(segment, bytes) else segment
+    return array.view(elements.numpy_type(data_type))
+
+
+def _misfit(name: str, dims: Sequence[int]) -> ValueError:
+    return ValueError(f"the data of {name!r} does not fit its shape {list(dims)}")
+
+
 class Stored(NamedTuple):
-    """A weight on disk, and the permutation that is still to be applied to it."""
+    """A weight on disk, and the permutation and casts that are still to be applied to it."""
 
     weight: Weight
-    perm: tuple[int, ...]
+    perm: tuple[int, ...] = ()
+    casts: tuple[Cast, ...] = ()
 
-    def _segments(self) -> Iterator[stream.Segment]:
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.perm or self.casts)
+
+    @property
+    def data_type(self) -> int:
+        return self.casts[-1].data_type if self.casts else self.weight.data_type
+
+    @property
+    def fits_its_shape(self) -> bool:
+        weight = self.weight
+        size = elements.raw_size(weight.data_type, weight.dims)
+        return size == weight.size or (bool(size) and weight.field in _VARINT_FIELDS)
+
+    def segments(self) -> Iterator[stream.Segment]:
+        """The raw_data of the result, in pieces that each hold whole elements."""
+        for segment in self._permuted():
+            if self.casts:
+                array = _as_array(segment, self.weight.data_type)
+                yield functools.reduce(lambda array, cast: cast.apply(array), self.casts, array)
+            else:
+                yield segment
+
+    def _permuted(self) -> Iterator[stream.Segment]:
         weight, offset = self.weight, self.weight.offset
         with contextlib.ExitStack() as stack:
             descriptor = stack.enter_context(weight.file.opened())
@@ -146,17 +181,15 @@ class Stored(NamedTuple):
                 descriptor, offset = stack.enter_context(workspace.scratch_file(size)).fileno(), 0
                 stream.write(descriptor, decoded)
             tensor = permute.FileTensor(descriptor, offset, weight.data_type, weight.dims)
-            yield from permute.permuted(tensor, self.perm)
+            yield from permute.permuted(tensor, self.perm) if self.perm else tensor.pieces()
 
     def as_raw(self, name: str) -> stream.Payload:
         weight = self.weight
-        is_varints = weight.field in _VARINT_FIELDS
-        if not self.perm and not is_varints:
+        if not self.is_changed and weight.field not in _VARINT_FIELDS:
             return weight.file.part(weight.offset, weight.size)
-        size = elements.raw_size(weight.data_type, weight.dims)
-        if not size or (size != weight.size and not is_varints):
-            raise ValueError(f"the data of {name!r} does not fit its shape {list(weight.dims)}")
-        return stream.Payload(name, size, self._segments)
+        if not self.fits_its_shape:
+            raise _misfit(name, weight.dims)
+        return stream.Payload(name, elements.raw_size(self.data_type, weight.dims) or 0, self.segments)
 
 
 def on_disk(tensor: TensorProto) -> Stored | None:
@@ -168,18 +201,20 @@ def on_disk(tensor: TensorProto) -> Stored | None:
             f"the data of {tensor.name!r} is in {location!r}, in a folder that is not known; "
             "open the model with DynamoOnnxHelper.load"
         )
-    key, index, *axes = location.split("/")
+    key, steps, *axes = location.split("/")
     if (origin := _origins.get(key)) is None:
         raise ValueError(f"the data of {tensor.name!r} belongs to a helper that no longer exists")
+    index, *casts = steps.split(":")
     weight, dims = origin.weights[int(index)], tuple(tensor.dims[:])
-    if tensor.data_type != weight.data_type or (
+    stored = Stored(weight, tuple(map(int, axes)), tuple(map(Cast.parse, casts)))
+    if tensor.data_type != stored.data_type or (
         dims != weight.dims and math.prod(dims) != math.prod(weight.dims)
     ):
         raise ValueError(
             f"the type or size of {tensor.name!r} was changed while its data was on disk; "
             "call load_weights() before such an edit"
         )
-    return Stored(weight, tuple(map(int, axes)))
+    return stored
 
 
 def can_permute(tensor: TensorProto) -> bool:
@@ -192,9 +227,22 @@ def can_permute(tensor: TensorProto) -> bool:
     size = elements.raw_size(tensor.data_type, dims)
     if (stored := on_disk(tensor)) is None:
         return size is not None and len(raw_bytes(tensor)) == size
-    weight, perm = stored
-    fits = size == weight.size or weight.field in _VARINT_FIELDS
-    return bool(size) and fits and dims == [weight.dims[a] for a in perm or range(len(weight.dims))]
+    old = stored.weight.dims
+    is_in_shape = dims == [old[axis] for axis in stored.perm or range(len(old))]
+    return bool(size) and stored.fits_its_shape and is_in_shape
+
+
+def check_data(tensor: TensorProto) -> None:
+    """Raises a ValueError unless the data can be read, and fits the shape."""
+    if stored := on_disk(tensor):
+        fits = stored.fits_its_shape
+    elif tensor.HasField("raw_data"):
+        fits = len(tensor.raw_data) == elements.raw_size(tensor.data_type, tensor.dims[:])
+    else:
+        entries = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+        fits = len(entries) == protos.element_count(tensor)
+    if not fits:
+        raise _misfit(tensor.name, tensor.dims[:])
 
 
 def raw_bytes(tensor: TensorProto) -> bytes:
@@ -207,6 +255,28 @@ def to_array(tensor: TensorProto) -> NDArray[Any]:
     if tensor.data_type == TensorProto.STRING:
         return np.array(tensor.string_data[:], object).reshape(tensor.dims[:])
     return elements.from_raw(raw_bytes(tensor), tensor)
+
+
+def pieces_of(tensor: TensorProto) -> Iterator[NDArray[Any]]:
+    """All elements of a tensor of whole bytes, in any order and a few at a time."""
+    if stored := on_disk(tensor):
+        segments = stored._replace(perm=()).segments()
+        yield from (_as_array(segment, tensor.data_type) for segment in segments)
+    else:
+        yield _as_array(raw_bytes(tensor), tensor.data_type)
+
+
+def cast_tensor(tensor: TensorProto, cast: Cast) -> None:
+    """A weight that is on disk is only marked now, and is cast as it is written."""
+    if is_external(tensor):
+        entry = location_entry(tensor)
+        key, steps, *axes = entry.value.split("/")
+        entry.value, tensor.data_type = "/".join([key, f"{steps}:{cast}", *axes]), cast.data_type
+        return
+    array = cast.apply(_as_array(raw_bytes(tensor), tensor.data_type))
+    tensor.data_type = cast.data_type
+    elements.store(array, tensor)
+    mark_embedded(tensor, None)
 
 
 def mark_embedded(tensor: TensorProto, stored: Stored | None) -> None:

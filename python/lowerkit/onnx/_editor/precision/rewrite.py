@@ -1,0 +1,191 @@
+"""Gives each step its type, and puts one cast wherever a reader needs another type."""
+
+import collections
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, helper
+
+from lowerkit.onnx._editor.edits.scopes import Namespace, Scope
+from lowerkit.onnx._editor.precision import types
+from lowerkit.onnx._editor.precision.steps import Flow, Mode, Step, Use, Value
+from lowerkit.onnx._editor.storage import weights
+from lowerkit.onnx._editor.storage.casts import Cast
+from lowerkit.onnx._file import protos
+
+# The operators with an attribute for the type of their inner arithmetic.
+_INNER_TYPES = dict.fromkeys(
+    ("GroupNormalization", "LayerNormalization", "RMSNormalization", "Range"), "stash_type"
+) | {"Attention": "softmax_precision", "QuantizeLinear": "precision"}
+
+
+def _set_integer(node: NodeProto, name: str, number: int) -> None:
+    found = next((each for each in node.attribute if each.name == name), None)
+    (found or node.attribute.add(name=name, type=AttributeProto.INT)).i = number
+
+
+def _retype_step(step: Step, target: int) -> None:
+    node, result = step.node, step.results[0] if step.results else None
+    for attribute in node.attribute if node and step.op in _INNER_TYPES else ():
+        if attribute.name == _INNER_TYPES[step.op] and attribute.i in types.NAMES:
+            attribute.i = types.FLOAT32
+    if result is None:
+        return
+    new = result.new_type(target)
+    if node and step.op == "CastLike":
+        node.op_type = "Cast"
+        del node.input[1:]
+        _set_integer(node, "to", new)
+    elif new == types.element(result.type):
+        return
+    elif step.tensor is not None:
+        weights.cast_tensor(step.tensor, Cast(new, step.saturates and new != types.FLOAT32))
+        if node and not any(each.name.endswith("value") for each in node.attribute):
+            node.ClearField("attribute")
+            node.attribute.append(helper.make_attribute("value", step.tensor))
+    elif node and step.type_attribute:
+        _set_integer(node, step.type_attribute, new)
+    elif node and step.op == "Optional":
+        for attribute in node.attribute:
+            types.set_element(attribute.tp, new)
+
+
+class Rewriter:
+    """A Cast or Identity that is still needed keeps its name, so a second run changes nothing."""
+
+    def __init__(self, space: Namespace, flow: Flow, target: int) -> None:
+        self._space, self._flow, self._target = space, flow, target
+        self._own_types = {value: value.new_type(target) for value in flow.values}
+        # The name of each value in each type that is read, once it is decided.
+        self._names: dict[Value, dict[int, str]] = collections.defaultdict(dict)
+        # Outputs that need a node of their own, at the end of their scope.
+        self._copies: dict[Scope, list[tuple[Value, int, str]]] = collections.defaultdict(list)
+        self._old_casts = {
+            (alias.value, types.element(alias.type)): name
+            for scope, aliases in flow.aliases.items()
+            for name, alias in reversed(aliases.items())
+            if alias.value.scope is scope and name not in scope.outputs
+        }
+
+    def _name(self, value: Value, data_type: int) -> str:
+        names = self._names[value]
+        if data_type not in names:
+            if data_type == self._own_types[value] and value.name not in names.values():
+                names[data_type] = value.name
+            elif data_type != self._own_types[value] and (value, data_type) in self._old_casts:
+                names[data_type] = self._old_casts[value, data_type]
+            else:
+                wish = f"{value.name}_{types.NAMES[data_type]}"
+                names[data_type] = self._space.names.fresh(wish)
+        return names[data_type]
+
+    def _name_output(self, use: Use, named: dict[tuple[Scope, str], int]) -> None:
+        """Gives the output's name to the value or to its cast, or else to a node of its own."""
+        value, scope, wanted = use.value, use.scope, use.new_type(self._target)
+        info = scope.body.output[use.position]
+        if use.type is not None:
+            types.set_element(info.type, wanted)
+        is_own_type, is_own_name = wanted == self._own_types[value], info.name == value.name
+        if named.get((scope, info.name)) == wanted:
+            return
+        if is_own_name and is_own_type and value.name not in self._names[value].values():
+            self._names[value][wanted] = value.name
+        else:
+            # This happens only in a subgraph, whose outputs go by position.
+            is_taken = (scope, info.name) in named or info.name in scope.inputs
+            if is_taken or info.name not in scope.definitions:
+                info.name = self._space.names.fresh(info.name)
+            can_have_name = value.scope is scope and (value.node is not None or not is_own_type)
+            if can_have_name and wanted not in self._names[value]:
+                self._names[value][wanted] = info.name
+            else:
+                self._copies[scope].append((value, wanted, info.name))
+        named[scope, info.name] = wanted
+
+    def _rename(self, value: Value, name: str) -> None:
+        if value.node is not None:
+            value.node.output[value.node.output[:].index(value.name)] = name
+        elif value.step.tensor is not None:
+            value.step.tensor.name = name
+
+    def _copy_node(self, scope: Scope, value: Value, data_type: int, name: str) -> NodeProto:
+        """The Cast or Identity that gives the value this type and name."""
+        alias, own = self._flow.aliases[scope].get(name), self._own_types[value]
+        node: Any = alias.node if alias else scope.body.node.add(output=[name])
+        source, step = self._name(value, own), value.step
+        # An integer is cast to each type directly, and not through the other.
+        is_cast = step.op in ("Cast", "CastLike") and step.mode is not Mode.AS_IT_IS
+        if is_cast and step.node and data_type != own and self._is_read_as_it_is(value):
+            source = step.node.input[0]
+        node.op_type = "Identity" if data_type == own else "Cast"
+        node.input[:] = [source]
+        node.ClearField("attribute")
+        if data_type != own:
+            _set_integer(node, "to", data_type)
+        self._space.import_standard_operators()
+        return node
+
+    def _is_read_as_it_is(self, value: Value) -> bool:
+        return any(use.new_type(self._target) == self._own_types[value] for use in value.uses)
+
+    def _redeclare(self, final: dict[tuple[Scope, str], int], described: list[Value]) -> None:
+        """`final` has the element type of each float that had or has a name; 0 if it is gone."""
+        for scope in self._space.scopes:
+            stale = []
+            for info in (*scope.body.input, *scope.body.value_info):
+                if (new := final.get((scope.home_of(info.name), info.name))) == 0:
+                    stale.append(info)
+                elif new:
+                    types.set_element(info.type, new)
+            protos.remove_all(scope.body.value_info, stale)
+        outputs = {(s, info.name): info for s in self._space.scopes for info in s.body.output}
+        for value in described:
+            if (info := outputs.get((value.scope, value.name))) is not None:
+                copy = protos.append_copy(value.scope.body.value_info, info)
+                copy.name = self._name(value, self._own_types[value])
+                types.set_element(copy.type, self._own_types[value])
+
+    def run(self) -> None:
+        flow, target = self._flow, self._target
+        uses = [use for step in flow.steps for use in step.uses]
+        outputs = [use for use in uses if use.node is None]
+        named: dict[tuple[Scope, str], int] = {}
+        # Those that have their value's own name choose first.
+        outputs.sort(key=lambda use: use.scope.body.output[use.position].name != use.value.name)
+        for use in outputs:
+            self._name_output(use, named)
+        for use in uses:
+            if use.node is not None:
+                name = self._name(use.value, use.new_type(target))
+                if use.node.input[use.position] != name:
+                    use.node.input[use.position] = name
+        for step in flow.steps:
+            if step.mode is not Mode.AS_IT_IS:
+                _retype_step(step, target)
+
+        final = {(scope, name): 0 for scope, names in flow.aliases.items() for name in names}
+        casts: dict[int, list[NodeProto]] = collections.defaultdict(list)
+        renamed = []
+        for value in flow.values:
+            scope, own = value.scope, self._own_types[value]
+            if own not in types.NAMES:
+                continue
+            if (name := self._name(value, own)) != value.name:
+                self._rename(value, name)
+                final[scope, value.name] = 0
+                renamed.append(value)
+            for data_type, name in sorted(self._names[value].items()):
+                final[scope, name] = data_type
+                if data_type != own:
+                    after = id(scope if value.node is None else value.node)
+                    casts[after].append(self._copy_node(scope, value, data_type, name))
+        for scope in self._space.scopes:
+            copies = {id(alias.node) for alias in flow.aliases[scope].values()}
+            order = list(casts.get(id(scope), ()))
+            for node in scope.nodes:
+                if id(node) not in copies:
+                    order += node, *casts.get(id(node), ())
+            for value, data_type, name in self._copies[scope]:
+                order.append(self._copy_node(scope, value, data_type, name))
+                final[scope, name] = data_type
+            protos.keep_only(scope.body.node, order)
+        self._redeclare(final, renamed)
