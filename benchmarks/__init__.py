@@ -12,6 +12,7 @@ SUITES = (
     "large_models",
     "opset13",
     "onnx_edit",
+    "precision",
     "arm",
     "nnapi",
     "map",

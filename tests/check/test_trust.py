@@ -79,7 +79,7 @@ def test_what_stocks_torchscript_exporter_gets_wrong_is_never_right(case):
         except Exception:
             example, more = case.arguments(case.traced_sizes), [tuple(feed.values())]
             # A fraction of one quantization step is within the default tolerance.
-            limits = {"rtol": 0.01} if "fake_quantize" in case.code else {}
+            limits = {"rtol": 0.01, "atol": 0.01} if "fake_quantize" in case.code else {}
             report = lowerkit.check(model, exported, example, more_inputs=more, **limits)
             assert report.verdict == "wrong"
             return

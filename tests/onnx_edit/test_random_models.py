@@ -235,6 +235,25 @@ def test_edits_keep_onnxruntimes_results():
     assert judged >= 25
 
 
+@pytest.mark.parametrize("seed", range(3000, 3040))
+def test_converting_and_cutting_keep_the_values_where_names_are_hidden(seed):
+    builder = Builder(seed)
+    hide_outer_names(model := builder.model(), builder.random.choice)
+    expected, outputs = by_numpy(model), kit.interface(model)[1]
+    editor = DynamoOnnxHelper(model)
+    for dtype in "float16", "float32":
+        editor.convert_precision(dtype)
+        kit.assert_valid(model)
+    for found, wanted in zip(by_numpy(model), expected, strict=True):
+        np.testing.assert_allclose(found, wanted, rtol=1e-6)
+    inputs = kit.names(model.graph.input)
+    editor.keep_outputs(outputs[:1])
+    kit.assert_valid(model)
+    given = dict(zip(inputs, [np.array([[-3, 5], [7, -2]], np.float32), True], strict=True))
+    [found] = evaluate(model, [given[name] for name in kit.names(model.graph.input)])
+    np.testing.assert_allclose(found, expected[0], rtol=1e-6)
+
+
 @pytest.mark.parametrize("seed", range(2000, 2040))
 def test_folding_a_model_of_onnx_ir_keeps_the_values(seed):
     model = Builder(seed).model()

@@ -1,7 +1,7 @@
 import pytest
 from onnx import helper
 
-from lowerkit.onnx._editor.edits import retyping
+from lowerkit.onnx._editor.edits import inference
 from lowerkit.onnx.dynamo_onnx_helper import DynamoOnnxHelper
 from onnx_edit.kit import (
     assert_same,
@@ -151,7 +151,7 @@ def test_a_size_that_cannot_be_inferred_is_left_open():
 
 
 def test_without_inference_the_output_takes_the_declared_type(monkeypatch):
-    monkeypatch.setattr(retyping, "MOST_INFERENCE_STEPS", 0)
+    monkeypatch.setattr(inference, "MOST_INFERENCE_STEPS", 0)
     model = language_model()
     model.graph.value_info.append(helper.make_tensor_value_info("h", 1, ["n", 2]))
     DynamoOnnxHelper(model).remove_lm_head_layer()

@@ -23,7 +23,7 @@ def _table_rows(model: ModelProto) -> dict[str, int]:
     origins = {info.name: info.name for info in model.graph.input}
     rows = collections.defaultdict(list)
     for node in model.graph.node:
-        first, second, *_ = [*node.input[:2], "", ""]
+        first, second, *_ = [*list(node.input[:2]), "", ""]
         if node.op_type in (*_PASSING_ON, "DequantizeLinear") and node.output:
             for known in origins, tables:
                 if first in known:

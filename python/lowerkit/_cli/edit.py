@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import lowerkit
 from lowerkit._cli import file_commands
 
-
 _FLOATS = ("float16", "bfloat16", "float32")
 
 

@@ -61,7 +61,12 @@ def summary() -> str:
 def _say_at_exit(line: Callable[[], str]) -> None:
     """Prints a line when this process exits. The first that is registered is printed last."""
     process = os.getpid()  # a forked child inherits exit handlers
-    atexit.register(lambda: os.getpid() == process and (text := line()) and say(text))
+
+    def at_exit() -> None:
+        if os.getpid() == process and (text := line()):
+            say(text)
+
+    atexit.register(at_exit)
 
 
 def _start_verifying() -> None:

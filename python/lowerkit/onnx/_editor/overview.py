@@ -42,8 +42,14 @@ def _type_facts(declared: TypeProto) -> Facts:
     if kind not in ("tensor_type", "sparse_tensor_type"):
         return {"type": kind and kind.removesuffix("_type"), "shape": None}
     tensor = getattr(declared, kind)
-    sizes = [d.dim_value if d.HasField("dim_value") else _text(d.dim_param) or None for d in tensor.shape.dim]
-    return {"type": _element_name(tensor.elem_type), "shape": sizes if tensor.HasField("shape") else None}
+    sizes = [
+        d.dim_value if d.HasField("dim_value") else _text(d.dim_param) or None
+        for d in tensor.shape.dim
+    ]
+    return {
+        "type": _element_name(tensor.elem_type),
+        "shape": sizes if tensor.HasField("shape") else None,
+    }
 
 
 def _declaration(info: Any) -> Facts:
@@ -161,7 +167,10 @@ def lines(facts: Facts) -> Iterator[str]:
         [name, counted(n["tensors"], "tensor"), counted(n["values"], "value"), _size(n["bytes"])]
         for name, n in facts["weights"].items()
     ]
-    files = [[f["location"], counted(f["tensors"], "tensor"), _size(f["bytes"])] for f in facts["data_files"]]
+    files = [
+        [f["location"], counted(f["tensors"], "tensor"), _size(f["bytes"])]
+        for f in facts["data_files"]
+    ]
     values = [[*_typed(v), v["from"], v["node"] or ""] for v in facts.get("values", ())]
     for title, rows, sides in (
         ("Inputs", list(map(_typed, facts["inputs"])), "<<<"),
@@ -172,7 +181,11 @@ def lines(facts: Facts) -> Iterator[str]:
             "<",
         ),
         ("Weights and constants", weights_by_type, "<"),
-        ("Largest tensors", [[*_typed(t), _size(t["bytes"])] for t in facts["largest_tensors"]], "<<<"),
+        (
+            "Largest tensors",
+            [[*_typed(t), _size(t["bytes"])] for t in facts["largest_tensors"]],
+            "<<<",
+        ),
         ("Data files", files, "<"),
         ("Values, each with the node that gives it", values, "<<<<<"),
     ):

@@ -18,7 +18,16 @@ from lowerkit.onnx._file import protos
 FUNCTION = "Linear_lm_head", 2, 0
 
 _COPIES = ("Cast", "CastLike", "Identity")
-_AFTER_HEAD = (*_COPIES, "Add", "Mul", "Div", "Tanh", "Reshape", "QuantizeLinear", "DequantizeLinear")
+_AFTER_HEAD = (
+    *_COPIES,
+    "Add",
+    "Mul",
+    "Div",
+    "Tanh",
+    "Reshape",
+    "QuantizeLinear",
+    "DequantizeLinear",
+)
 _LONGEST_CHAIN = 12
 
 
@@ -120,7 +129,9 @@ def _heads(scope: Scope, name: str, vocabularies: set[int]) -> Iterator[_Head]:
                 hidden = _before(home, node.input[0], "DynamicQuantizeLinear")
             elif is_reshaped:
                 hidden = _before(home, node.input[0], "Reshape")
-            if hidden and (matrix[1] in vocabularies or "lm_head" in f"{node.name} {node.input[1]}"):
+            if hidden and (
+                matrix[1] in vocabularies or "lm_head" in f"{node.name} {node.input[1]}"
+            ):
                 yield _Head(Cut(last[0], last[1], hidden, last[2]), matrix[0])
             return
         if node.op_type not in _AFTER_HEAD or not (earlier := _operand_toward_head(home, node)):

@@ -36,7 +36,9 @@ def prune(scope: Scope, dropped: collections.Counter[str], *, keeps_inputs: bool
     """Drops what the outputs do not need. Returns the outer names that are still read."""
     graph, nodes = scope.body, []
     needed = {info.name for info in graph.output}
-    for node, reads, writes in zip(*map(reversed, (scope.nodes, scope.reads, scope.writes)), strict=True):
+    for node, reads, writes in zip(
+        *map(reversed, (scope.nodes, scope.reads, scope.writes)), strict=True
+    ):
         if needed.isdisjoint(writes):
             dropped["node"] += 1
             continue
@@ -67,7 +69,9 @@ def prune(scope: Scope, dropped: collections.Counter[str], *, keeps_inputs: bool
     ):
         dropped[noun] += len(unwanted)
         protos.remove_all(entries, unwanted)
-    protos.keep_only(graph.value_info, [i for i in graph.value_info if i.name in needed or i.name in made])
+    protos.keep_only(
+        graph.value_info, [i for i in graph.value_info if i.name in needed or i.name in made]
+    )
     return needed - scope.definitions.keys()
 
 
@@ -131,7 +135,9 @@ def keep_outputs(model: ModelProto, names: Iterable[str]) -> Outcome:
         else:
             chosen.append(graph.output.add(name=name))
             if isinstance(tensor := space.root.definitions[name], TensorProto):
-                chosen[-1].type.CopyFrom(helper.make_tensor_type_proto(tensor.data_type, tensor.dims))
+                chosen[-1].type.CopyFrom(
+                    helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+                )
     # An old output may still be computed, and its type helps to infer the new ones.
     chosen_names = set(wanted)
     protos.remove_all(graph.value_info, [i for i in graph.value_info if i.name in chosen_names])

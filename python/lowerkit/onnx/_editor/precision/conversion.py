@@ -32,7 +32,9 @@ def _target_of(dtype: Any) -> int:
     raise ValueError(f"cannot convert to {dtype!r}: the types are float32, float16 and bfloat16")
 
 
-def _refuse_what_cannot_be_done(spaces: Sequence[Namespace], target: int, converts_io: bool) -> None:
+def _refuse_what_cannot_be_done(
+    spaces: Sequence[Namespace], target: int, converts_io: bool
+) -> None:
     model, opset = spaces[0].model, spaces[0].standard_opset
     if model.training_info:
         raise ValueError("cannot convert a model that holds training graphs")

@@ -243,7 +243,9 @@ class _Reader:
         for body in bodies:
             self.read_nodes(body)
         self.flow.steps += fresh
-        for position, (name, link) in enumerate(zip(results, leaving + fresh, strict=True), leading):
+        for position, (name, link) in enumerate(
+            zip(results, leaving + fresh, strict=True), leading
+        ):
             inside = [
                 self._use(body, body.body.output[position].name, link, None, position)
                 for body in bodies
@@ -253,7 +255,7 @@ class _Reader:
                 self._define(scope, name, made and f"seq({made})" if is_map else made, link, node)
         allowed = schema.allowed[schema.outputs[0]] | schema.allowed[schema.inputs[-1]]
         for link in (*entering, *fresh):
-            ports = [each.type for each in (*link.uses, *link.results)]
+            ports = [each.type for each in link.ports]
             changed = {types.with_element(each, self._target) for each in ports if each}
             self._restrict(link, is_kept, None not in ports, changed <= allowed)
         return True

@@ -44,4 +44,7 @@ QUANTIZING = _named(
 )
 INTEGER_PRODUCTS = _named("ConvInteger MatMulInteger")
 # onnxruntime's CPU runs most float16 nodes in float32, between casts. It cannot for these.
-WITHOUT_FLOAT16_KERNEL = _named("EyeLike MelWeightMatrix")
+WITHOUT_FLOAT16_KERNEL = _named(
+    """BlackmanWindow EyeLike HammingWindow HannWindow MeanVarianceNormalization MelWeightMatrix
+    RandomNormal RandomUniform"""
+)

@@ -6,7 +6,7 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, helper
 
 from lowerkit.onnx._editor.edits.scopes import Namespace, Scope
-from lowerkit.onnx._editor.precision import types
+from lowerkit.onnx._editor.precision import operators, types
 from lowerkit.onnx._editor.precision.steps import Flow, Mode, Step, Use, Value
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._editor.storage.casts import Cast
@@ -23,14 +23,27 @@ def _set_integer(node: NodeProto, name: str, number: int) -> None:
     (found or node.attribute.add(name=name, type=AttributeProto.INT)).i = number
 
 
-def _retype_step(step: Step, target: int) -> None:
+def _casts_another_kind(step: Step) -> bool:
+    """Whether it makes a float of an integer, say. Then no cast of its result is needed."""
+    return step.op in operators.CASTS and step.mode is not Mode.AS_IT_IS
+
+
+def _own_type(value: Value, target: int) -> int:
+    own = value.new_type(target)
+    if not _casts_another_kind(value.step):
+        return own
+    wanted = {use.new_type(target) for use in value.uses}
+    return own if own in wanted else min(wanted, default=own)
+
+
+def _retype_step(step: Step, own_types: dict[Value, int]) -> None:
     node, result = step.node, step.results[0] if step.results else None
     for attribute in node.attribute if node and step.op in _INNER_TYPES else ():
         if attribute.name == _INNER_TYPES[step.op] and attribute.i in types.NAMES:
             attribute.i = types.FLOAT32
     if result is None:
         return
-    new = result.new_type(target)
+    new = own_types[result]
     if node and step.op == "CastLike":
         node.op_type = "Cast"
         del node.input[1:]
@@ -54,7 +67,7 @@ class Rewriter:
 
     def __init__(self, space: Namespace, flow: Flow, target: int) -> None:
         self._space, self._flow, self._target = space, flow, target
-        self._own_types = {value: value.new_type(target) for value in flow.values}
+        self._own_types = {value: _own_type(value, target) for value in flow.values}
         # The name of each value in each type that is read, once it is decided.
         self._names: dict[Value, dict[int, str]] = collections.defaultdict(dict)
         # Outputs that need a node of their own, at the end of their scope.
@@ -69,7 +82,8 @@ class Rewriter:
     def _name(self, value: Value, data_type: int) -> str:
         names = self._names[value]
         if data_type not in names:
-            if data_type == self._own_types[value] and value.name not in names.values():
+            is_free = value.name not in value.scope.outputs or value.name in value.scope.inputs
+            if data_type == self._own_types[value] and is_free:
                 names[data_type] = value.name
             elif data_type != self._own_types[value] and (value, data_type) in self._old_casts:
                 names[data_type] = self._old_casts[value, data_type]
@@ -78,16 +92,22 @@ class Rewriter:
                 names[data_type] = self._space.names.fresh(wish)
         return names[data_type]
 
+    def _stays(self, output: Use) -> bool:
+        """Whether an output has its value's own name and type."""
+        name = output.scope.body.output[output.position].name
+        own = output.value.name, self._own_types[output.value]
+        return (name, output.new_type(self._target)) == own
+
     def _name_output(self, use: Use, named: dict[tuple[Scope, str], int]) -> None:
         """Gives the output's name to the value or to its cast, or else to a node of its own."""
         value, scope, wanted = use.value, use.scope, use.new_type(self._target)
         info = scope.body.output[use.position]
         if use.type is not None:
             types.set_element(info.type, wanted)
-        is_own_type, is_own_name = wanted == self._own_types[value], info.name == value.name
+        is_own_type = wanted == self._own_types[value]
         if named.get((scope, info.name)) == wanted:
             return
-        if is_own_name and is_own_type and value.name not in self._names[value].values():
+        if self._stays(use):
             self._names[value][wanted] = value.name
         else:
             # This happens only in a subgraph, whose outputs go by position.
@@ -112,9 +132,7 @@ class Rewriter:
         alias, own = self._flow.aliases[scope].get(name), self._own_types[value]
         node: Any = alias.node if alias else scope.body.node.add(output=[name])
         source, step = self._name(value, own), value.step
-        # An integer is cast to each type directly, and not through the other.
-        is_cast = step.op in ("Cast", "CastLike") and step.mode is not Mode.AS_IT_IS
-        if is_cast and step.node and data_type != own and self._is_read_as_it_is(value):
+        if _casts_another_kind(step) and step.node and data_type != own:
             source = step.node.input[0]
         node.op_type = "Identity" if data_type == own else "Cast"
         node.input[:] = [source]
@@ -123,9 +141,6 @@ class Rewriter:
             _set_integer(node, "to", data_type)
         self._space.import_standard_operators()
         return node
-
-    def _is_read_as_it_is(self, value: Value) -> bool:
-        return any(use.new_type(self._target) == self._own_types[value] for use in value.uses)
 
     def _redeclare(self, final: dict[tuple[Scope, str], int], described: list[Value]) -> None:
         """`final` has the element type of each float that had or has a name; 0 if it is gone."""
@@ -149,8 +164,7 @@ class Rewriter:
         uses = [use for step in flow.steps for use in step.uses]
         outputs = [use for use in uses if use.node is None]
         named: dict[tuple[Scope, str], int] = {}
-        # Those that have their value's own name choose first.
-        outputs.sort(key=lambda use: use.scope.body.output[use.position].name != use.value.name)
+        outputs.sort(key=self._stays, reverse=True)
         for use in outputs:
             self._name_output(use, named)
         for use in uses:
@@ -160,7 +174,7 @@ class Rewriter:
                     use.node.input[use.position] = name
         for step in flow.steps:
             if step.mode is not Mode.AS_IT_IS:
-                _retype_step(step, target)
+                _retype_step(step, self._own_types)
 
         final = {(scope, name): 0 for scope, names in flow.aliases.items() for name in names}
         casts: dict[int, list[NodeProto]] = collections.defaultdict(list)

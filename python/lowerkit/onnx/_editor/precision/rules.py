@@ -59,6 +59,7 @@ class Rules:
         self._hazards: dict[Value, _Hazard] = {}
         self._extremes: dict[Step, float] = {}
         self._masks: set[Step] = set()
+        self._normalized: set[Value] = set()
         self._changed = [step for step in self._steps if step.mode]
         self._endangered: list[tuple[Value, _Hazard, Reason]] = []
         # The constants that do not fit the new type, each with its extreme value.
@@ -163,11 +164,19 @@ class Rules:
         if first is not step and first.op != "Exp" and not self._is_square(first):
             return
         self._endanger(first, _Hazard.SCALE, Reason.NORMALIZATION)
-        centered = _before_moves(first.uses[0].value) if first.uses else first
-        if centered.op == "Sub" and len(centered.uses) == 2:
+        if not first.uses:
+            return
+        given = first.uses[0].value
+        if (centered := _before_moves(given)).op == "Sub" and len(centered.uses) == 2:
             mean = _before_moves(centered.uses[1].value)
             for each in (centered, mean) if mean.op == "ReduceMean" else ():
                 self._keep(each, Reason.NORMALIZATION)
+                given = centered.uses[0].value
+        # The sum of a residual stream grows with each layer. Keeping it costs no cast, since the
+        # layer's result is then cast in place of the sum.
+        self._normalized.add(given)
+        if given.step.op == "Add" and any(u.value in self._normalized for u in given.step.uses):
+            self._keep(given.step, Reason.RESIDUAL)
 
     def _keep_quantized(self, step: Step) -> None:
         """A runtime fuses what stands between a dequantizing and a quantizing node."""
@@ -191,6 +200,9 @@ class Rules:
             self._keep_normalization(step)
         elif step.op in ops.WITHOUT_FLOAT16_KERNEL and self._target == TensorProto.FLOAT16:
             self._keep(step, Reason.NO_KERNEL)
+        elif step.op == "Unsqueeze" and Reason.ANGLES in (u.value.step.reason for u in step.uses):
+            # A runtime that computes in float32 can then drop the cast of a table of sines.
+            self._keep(step, Reason.ANGLES)
         elif step.uses:
             self._keep_counts(step)
 

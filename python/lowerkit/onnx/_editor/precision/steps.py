@@ -39,6 +39,7 @@ class Reason(enum.Enum):
     LARGE = "a constant is beyond {target}'s range"
     SMALL = "a constant would vanish in {target}"
     NORMALIZATION = "a normalization's sums may overflow or vanish"
+    RESIDUAL = "they add up the residual stream between such normalizations"
     ANGLES = "they compute angles, such as positions times frequencies"
     COUNTS = "they compute counts, sizes or positions"
     BETWEEN = "they only move or compare values that stay wide"
@@ -57,6 +58,10 @@ class Step:
     saturates: bool = False  # whether that holds its type's lowest or highest float
     source: "Value | None" = None  # of a Cast
     type_attribute: str | None = None
+
+    @property
+    def ports(self) -> list["Use | Value"]:
+        return [*self.uses, *self.results]
 
     def type_for(self, old: str | None, target: int) -> int:
         if self.mode is Mode.AS_IT_IS:

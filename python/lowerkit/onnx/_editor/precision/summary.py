@@ -26,10 +26,12 @@ def _kept_type(step: Step, target: int) -> str | None:
     """The name of the type that the step has in place of the new one, if it has."""
     if step.op != steps.CONSTANT and all(use.takes_any_type for use in step.uses) and step.uses:
         return None
-    found = {port.new_type(target) for port in (*step.uses, *step.results)}
+    found = {port.new_type(target) for port in step.ports}
     if step.reason in (Reason.UNKNOWN, Reason.UNTYPED) and target != types.FLOAT32 and found == {0}:
         return "the old type"
-    return " and ".join(types.NAMES[each] for each in types.NAMES if each in found - {target}) or None
+    return (
+        " and ".join(types.NAMES[each] for each in types.NAMES if each in found - {target}) or None
+    )
 
 
 def lines(flow: Flow, target: int, misfits: dict[Reason, list[tuple[str, float]]]) -> Iterator[str]:
@@ -38,7 +40,7 @@ def lines(flow: Flow, target: int, misfits: dict[Reason, list[tuple[str, float]]
         step
         for step in flow.steps
         if step.mode is Mode.TARGET
-        and any(types.element(port.type) != target for port in (*step.uses, *step.results))
+        and any(types.element(port.type) != target for port in step.ports)
     ]
     tensors = sum(step.op == steps.CONSTANT for step in converted)
     nodes = {id(step.node) for step in converted if step.node and step.op != steps.CONSTANT}

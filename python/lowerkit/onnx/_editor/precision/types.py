@@ -7,7 +7,7 @@ from typing import Any
 from onnx import TensorProto, TypeProto
 
 FLOAT32: int = TensorProto.FLOAT
-# The element types that are converted. float64 and the 8-bit floats are left alone, as integers are.
+# The element types that are converted. float64 and the 8-bit floats are left alone.
 NAMES: dict[int, str] = {
     FLOAT32: "float32",
     TensorProto.FLOAT16: "float16",

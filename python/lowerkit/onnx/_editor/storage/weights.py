@@ -189,7 +189,9 @@ class Stored(NamedTuple):
             return weight.file.part(weight.offset, weight.size)
         if not self.fits_its_shape:
             raise _misfit(name, weight.dims)
-        return stream.Payload(name, elements.raw_size(self.data_type, weight.dims) or 0, self.segments)
+        return stream.Payload(
+            name, elements.raw_size(self.data_type, weight.dims) or 0, self.segments
+        )
 
 
 def on_disk(tensor: TensorProto) -> Stored | None:
