@@ -34,7 +34,7 @@ UNSANITIZED := above_4_gib or above_2_gb or leak_no_objects or even_imported or 
 	moves_outside
 
 .PHONY: demo test test-c test-neon test-sanitized test-rounds test-packages portability fuzz
-.PHONY: test-wheel matrix dist lint format bench build clean
+.PHONY: test-wheel matrix fingerprints dist lint format bench build clean
 .PRECIOUS: .venv/has-% build/sanitized/%.o build/fuzz/%.o build/replay-% build/fuzzer-%
 
 demo: build $(if $(MODEL),.venv/has-hub)
@@ -97,6 +97,10 @@ test-wheel: .venv/has-test .venv/has-packaging
 # The tests against other releases of the hosts. ARGS=--help lists the options.
 matrix: build
 	$(PY) tools/matrix.py $(ARGS)
+
+# How another environment's hosts differ where a hook checks them. ARGS is the path of its python.
+fingerprints: build .venv/has-test
+	@$(PY) tools/fingerprints.py $(ARGS)
 
 bench: build .venv/has-bench
 	$(PY) -m benchmarks $(ARGS)

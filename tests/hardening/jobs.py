@@ -17,10 +17,10 @@ from torch import nn
 
 import lowerkit
 from hardening.savers import editing_saver, program_saver, tracing_saver
+from lowerkit._hooks import HOOKS
 from onnx_edit import kit
 from opset13 import oracle
 from support import OWNERS, hosts, listing, maps
-from support.onnx_files import layers
 
 
 def saved_files(saver):
@@ -37,15 +37,38 @@ def saved_files(saver):
     return make
 
 
+def repeated_layers():
+    """The second block is replayed. Returns the model, its inputs and its dynamic axes."""
+    blocks = (layer for _ in range(2) for layer in (nn.Linear(24, 24), nn.GELU()))
+    return nn.Sequential(*blocks).eval(), (torch.ones(3, 2, 24),), ({0: torch.export.Dim.DYNAMIC},)
+
+
 def default_exporter(folder):
-    model, inputs = layers()
+    model, inputs, axes = repeated_layers()
 
     def run():
-        program, file = torch.onnx.export(model, inputs, verbose=False), io.BytesIO()
-        program.save(file)
+        program = torch.onnx.export(model, inputs, dynamic_shapes=axes, verbose=False)
+        program.save(file := io.BytesIO())
         return file.getvalue()
 
     return run
+
+
+def decomposed_program(folder):
+    model, inputs, axes = repeated_layers()
+
+    def run():
+        program = torch.export.export(model, inputs, dynamic_shapes=axes).run_decompositions()
+        return str(program.graph), [str(node.meta.get("val")) for node in program.graph.nodes]
+
+    return run
+
+
+def xnnpack_lowering(folder):
+    from support import lowerings
+
+    model, inputs, _ = repeated_layers()
+    return lambda: list(lowerings.whole(torch.export.export(model, inputs)))[-1].buffer
 
 
 def operators(folder):
@@ -63,6 +86,8 @@ def edits(folder):
         helper.convert_constants_to_initializers()
         helper.update_edges({"a": "b2"})
         helper.clear_metadata()
+        helper.convert_precision("float16")
+        helper.keep_outputs(["y"])
         return helper.model.model.SerializeToString()
 
     return run
@@ -122,6 +147,7 @@ class Job(NamedTuple):
     hook: str | None  # None for what works without a patch
     maker: object
     is_slow: bool = False  # it runs the host's whole compiler
+    is_for_threads: bool = True  # otherwise stock fails in two threads
 
     def make(self, folder):
         torch.manual_seed(0)
@@ -132,15 +158,21 @@ _ALL_JOBS = {
     "traced export": Job("torchscript_export", saved_files(tracing_saver)),
     "saved program": Job("onnx_save", saved_files(program_saver)),
     "default exporter": Job("onnx_export", default_exporter, is_slow=True),
+    "decomposed program": Job("replay", decomposed_program, is_slow=True, is_for_threads=False),
+    "XNNPACK lowering": Job("retrace", xnnpack_lowering, is_slow=True, is_for_threads=False),
     "operators": Job("opset13_rules", operators),
     "edits": Job("helper_methods", edits),
     "edited file": Job(None, saved_files(editing_saver)),
     "TOSA constants": Job("arm_nodes", tosa_constants),
-    "TOSA lowering": Job("arm_nodes", tosa_lowering, is_slow=True),
+    "TOSA lowering": Job("arm_nodes", tosa_lowering, is_slow=True, is_for_threads=False),
     "NNAPI": Job("nnapi_serialize", nnapi_model),
     "map": Job("map_loop", mapped_rows),
     "tensors": Job(None, conversions),
 }
+_SINCE = {hook.name: hook.since.replace(" ", ">=").split(",>=") for hook in HOOKS if hook.since}
 JOBS = {
-    name: job for name, job in _ALL_JOBS.items() if OWNERS.get(job.hook) in (None, *hosts.TARGETS)
+    name: job
+    for name, job in _ALL_JOBS.items()
+    if OWNERS.get(job.hook) in (None, *hosts.TARGETS)
+    and all(map(hosts.has, _SINCE.get(job.hook, ())))
 }

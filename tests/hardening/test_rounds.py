@@ -112,15 +112,21 @@ def test_a_job(name, tmp_path):
 @pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.is_slow])
 @pytest.mark.sweep
 def test_a_compiler_keeps_no_more_than_it_does_without_us(name, tmp_path):
-    """torch keeps some objects of each program that it has traced. A round takes a second."""
-    job, rounds = JOBS[name], max(ROUNDS // 50, 1)
-    run = job.make(tmp_path)
-    run()
-    stock = growth(run, rounds)
-    with served_by(job.hook):
-        run()
-        ours = growth(run, rounds)
-    assert ours["objects"] <= stock["objects"] * 1.02 + 30
+    """torch keeps some objects of each program that it has traced. Stock is slow, so it has fewer
+    rounds, and the growth in each round is compared."""
+    run, few = JOBS[name].make(tmp_path), max(ROUNDS // 20, 10)
+    growth(run, 3)
+    stock = growth(run, few)
+    with served_by(JOBS[name].hook):
+        growth(run, 3)
+        ours = growth(run, ROUNDS)
+    for gauge in GAUGES:
+        noise = 2000 if gauge == "bytes" else 0.5
+        assert ours[gauge] / ROUNDS <= max(stock[gauge], 0) / few * 1.1 + noise, (
+            gauge,
+            ours,
+            stock,
+        )
 
 
 def test_patching_and_unpatching():

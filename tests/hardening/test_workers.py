@@ -45,8 +45,7 @@ def in_a_fork(function):
 
 
 def test_two_threads(runs):
-    # ExecuTorch's passes are not safe in two threads, with or without us.
-    runs.pop("TOSA lowering", None)
+    runs = {name: run for name, run in runs.items() if JOBS[name].is_for_threads}
     expected, interval = results_of(runs), sys.getswitchinterval()
     sys.setswitchinterval(1e-4)
     try:

@@ -1,6 +1,5 @@
 """Builds the packages from a clean clone of HEAD, and uses them far from the checkout."""
 
-import shutil
 import subprocess
 import sys
 import sysconfig
@@ -8,7 +7,6 @@ import venv
 import zipfile
 from pathlib import Path
 
-import numpy
 import pytest
 from tools import matrix
 
@@ -17,14 +15,16 @@ ROOT = Path(__file__).parents[2]
 EXPORT = """
 import sys, torch, lowerkit
 assert lowerkit.__file__.startswith(sys.prefix), lowerkit.__file__
-torch.onnx.export(torch.nn.Linear(300, 200), (torch.ones(1, 2, 300),), "m.onnx", dynamo=False)
+model = torch.nn.Sequential(*(torch.nn.Linear(200, 200) for _ in range(3))).eval()
+torch.onnx.export(model, (torch.ones(1, 2, 200),), "m.onnx")
+for target, hook in ("export", "replay"), ("onnx", "repeated_translations"), ("onnx", "onnx_save"):
+    assert lowerkit.status()[target].hooks[hook].calls, hook
 """
 
-# Returns None very often, and uses formats with a length in both directions.
+# What a build with newer headers may get wrong: the references to None, and formats with a length.
 OLD_PYTHON = """
-import os, sys
+import sys
 from lowerkit import _C
-assert _C.__file__.startswith(os.getcwd()), _C.__file__
 with open("file", "wb") as file:
     for _ in range(2 * min(sys.getrefcount(None), 50_000)):
         _C.reserve(file.fileno(), 0)
@@ -60,10 +60,12 @@ def test_the_wheel_keeps_to_the_stable_abi_and_holds_only_the_package(dist):
     assert all(name.startswith(("lowerkit/", "lowerkit-")) for name in names)
 
 
-@pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("source", ["wheel", "sdist", "git", "built on 3.13"])
 def test_an_install_runs_an_export(source, clone, request, tmp_path):
     if source == "git":
         package = f"git+{clone.as_uri()}"
+    elif source == "built on 3.13":
+        [package] = request.getfixturevalue("newer_build").glob("*.whl")
     else:
         [package] = request.getfixturevalue("dist").glob("*.whl" if source == "wheel" else "*.gz")
     home = tmp_path / "venv"
@@ -71,6 +73,7 @@ def test_an_install_runs_an_export(source, clone, request, tmp_path):
     python = home / "bin" / "python"
     run(sys.executable, "-m", "pip", "--python", python, "install", "--no-compile", package)
     run(python, ROOT / "tests" / "packages" / "smoke.py", cwd=tmp_path)
+    run(python, "-c", OLD_PYTHON, cwd=tmp_path)
 
     # The hosts are borrowed from this environment, since they take gigabytes.
     hosts = Path(sys.modules["torch"].__file__).parents[1]
@@ -79,16 +82,21 @@ def test_an_install_runs_an_export(source, clone, request, tmp_path):
     (tmp_path / "export.py").write_text(EXPORT)
     report = run(home / "bin" / "lowerkit", "run", "--verify", "export.py", cwd=tmp_path).stderr
     assert "compared 1 export: 1 with the same bytes as stock\n" in report
-    assert "accelerated onnx (1 call" in report
+    assert "fell back on nothing" in report
 
 
-def test_a_build_with_newer_headers_runs_on_this_python(tmp_path):
+@pytest.fixture(scope="module")
+def newer_build(clone, tmp_path_factory):
     """Needs Python 3.13 on the path or in pyenv, as `make matrix` does."""
-    where = "import sysconfig; print(sysconfig.get_path('include'))"
-    headers = run(matrix.find_python("3.13"), "-c", where).stdout.strip()
-    package = tmp_path / "lowerkit"
-    shutil.copytree(ROOT / "python" / "lowerkit", package, ignore=shutil.ignore_patterns("*.so"))
-    flags = ["-shared", "-fPIC", "-pthread", "-DPy_LIMITED_API=0x030B0000"]
-    includes = [f"-I{folder}" for folder in (ROOT / "csrc", headers, numpy.get_include())]
-    run("cc", *flags, *includes, *(ROOT / "csrc").rglob("*.c"), "-lm", "-o", package / "_C.abi3.so")
-    run(sys.executable, "-c", OLD_PYTHON, cwd=tmp_path)
+    folder = tmp_path_factory.mktemp("newer")
+    run(
+        matrix.find_python("3.13"),
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "-w",
+        folder,
+        f"git+{clone.as_uri()}",
+    )
+    return folder

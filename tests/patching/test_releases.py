@@ -3,6 +3,7 @@
 import importlib
 import re
 import runpy
+import sys
 import warnings
 from pathlib import Path
 
@@ -136,3 +137,27 @@ def test_the_matrix_names_what_would_not_install_and_removes_it(tmp_path):
     assert result.returncode == 1
     assert re.fullmatch(r"torch-2.9 +would not install \(\d+ s\)", result.stdout.splitlines()[-1])
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.sweep
+@hosts.needs("onnxruntime>=1.21", "the code that is changed")
+def test_the_command_that_shows_how_a_fingerprint_has_changed(tmp_path):
+    """The other environment is this one, in which one module has another text."""
+    stock = importlib.import_module("onnxruntime.transformers.dynamo_onnx_helper").__file__
+    text = Path(stock).read_text().replace("nodes_to_remove = []", "nodes_to_remove = [1]", 1)
+    (tmp_path / "changed.py").write_text(f"# A comment does not count.\n{text}")
+    (tmp_path / "sitecustomize.py").write_text(
+        "import importlib.util, sys, types\n"
+        "def find_spec(name, *_):\n"
+        "    if name.endswith('transformers.dynamo_onnx_helper'):\n"
+        f"        return importlib.util.spec_from_file_location(name, '{tmp_path}/changed.py')\n"
+        "sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))\n"
+    )
+    other = tmp_path / "python"
+    other.write_text(f'#!/bin/sh\nPYTHONPATH={tmp_path}:$PYTHONPATH exec {sys.executable} "$@"\n')
+    other.chmod(0o755)
+    result = python(ROOT / "tools" / "fingerprints.py", other)
+    assert result.returncode == 1, result.stderr
+    assert re.search(r"helper_methods.py:\d+: .*: \w{10} is NEW", result.stdout)
+    assert re.search(r"\n- +nodes_to_remove = \[\]\n\+ +nodes_to_remove = \[1\]\n", result.stdout)
+    assert "Fingerprints: 1 new, 0 changed, but known" in result.stdout

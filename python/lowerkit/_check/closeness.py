@@ -18,6 +18,9 @@ _TOLERANCES = {
     "bfloat16": (2e-1, 1e-4),
     QUANTIZED: (2e-1, 1e-4),
 }
+# float16's errors have a long tail in a deep network. So by default, this share of an output's
+# values may be off by that multiple of the tolerance.
+_STRAY_SHARE, _STRAY_FACTOR = 0.01, 5
 # Masks fill a tensor with this value or a lower one, which says nothing of its other values.
 _MASKED = -1e4
 _BLOCK = 1 << 20
@@ -117,6 +120,7 @@ def _measure(
     if is_float(expected.dtype):
         rtol, floor = max(map(tolerance.defaults_for, (found.dtype, expected.dtype)))
         atol = max(rtol * typical, floor)
+    may_stray = rtol == _TOLERANCES["float16"][0] and tolerance[1:] == (None, None)
     rtol = rtol if tolerance.rtol is None else tolerance.rtol
     atol = atol if tolerance.atol is None else tolerance.atol
     sums, largest, worst, count = np.zeros(4), 0.0, (-1.0, 0), 0
@@ -128,13 +132,15 @@ def _measure(
             at = int(np.where(is_off, errors, -1).argmax())
             worst = max(worst, (errors[at], number * _BLOCK + at), key=lambda each: each[0])
             count += int(is_off.sum())
+            may_stray &= bool((errors < _STRAY_FACTOR * (atol + rtol * abs(theirs)))[is_off].all())
         largest = max(largest, errors.max())
         counts = np.isfinite(ours) & np.isfinite(theirs) & (is_off | (theirs != mask))
         a, b = ours[counts] / (typical or 1), theirs[counts] / (typical or 1)
         sums += (a - b) @ (a - b), a @ b, a @ a, b @ b
     relative = math.inf if math.isinf(largest) else sums[0] and math.sqrt(sums[0] / sums[3])
     cosine = sums[1] / math.sqrt(sums[2] * sums[3]) if sums[2] and sums[3] else None
-    problem = _example(found, expected, worst[1], count) if count else ""
+    is_wrong = count > may_stray * _STRAY_SHARE * found.size
+    problem = _example(found, expected, worst[1], count) if is_wrong else ""
     measures = largest, relative, cosine, _top_agreement(found, expected)
     return Difference(name, problem, *(x if x is None else float(x) for x in measures))
 

@@ -72,12 +72,10 @@ def _definition(host: ModuleType, name: str, found: Any) -> ast.AST:
         raise UnknownHostError(f"cannot read the source of {name}: {error}") from None
 
 
-def require_fingerprint(host: ModuleType, names: Iterable[str], known: Mapping[str, str]) -> None:
-    """The code of these functions and classes of the host must have one of the known fingerprints.
+def definitions(host: ModuleType, names: Iterable[str]) -> dict[str, ast.AST]:
+    """A name may be dotted, and one that this release lacks is passed over.
 
-    A name may be dotted, and one that this release lacks is passed over. No names stand for the
-    whole module. `known` has the releases that each fingerprint is from. To serve a new release,
-    read how its code differs, and then add the fingerprint that the refusal gives.
+    No names stand for the whole module.
     """
     found: dict[str, Any] = {}
     for name in names:
@@ -87,7 +85,17 @@ def require_fingerprint(host: ModuleType, names: Iterable[str], known: Mapping[s
         if value is not None:
             found[name] = value
     found = found or {host.__name__: host}
-    fingerprint = digest(_definition(host, name, value) for name, value in found.items())
+    return {name: _definition(host, name, value) for name, value in found.items()}
+
+
+def require_fingerprint(host: ModuleType, names: Iterable[str], known: Mapping[str, str]) -> None:
+    """The code of these functions and classes of the host must have one of the known fingerprints.
+
+    `known` has the releases that each fingerprint is from. For a new release, `make fingerprints`
+    shows how the code differs.
+    """
+    found = definitions(host, names)
+    fingerprint = digest(found.values())
     if fingerprint not in known:
         what = ", ".join(list(found)[:4]) + (" and others" if len(found) > 4 else "")
         raise UnknownHostError(f"the code of {what} is new to us (fingerprint {fingerprint})")

@@ -92,7 +92,11 @@ def export_scope() -> Iterator[Scope]:
         yield scope
     finally:
         this_thread.scope = None
-        _collector.leave()
+        try:
+            _collector.leave()
+        except BaseException:  # Ctrl-C, which must not leave full collections off
+            _collector.leave()
+            raise
         scope.clear()
 
 
