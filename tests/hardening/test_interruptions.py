@@ -62,9 +62,10 @@ def check_interruptions(name, folder, count):
                 raise error
 
         # A host may wrap an error in one of its own, or try another way. Ctrl-C must get through.
+        reported = Exception if error is MemoryError else error
         try:
             result = watching_our_calls(run, fail)
-        except Exception if error is MemoryError else error:
+        except reported:
             stopped += 1
         else:
             assert error is MemoryError or result == expected, function

@@ -280,6 +280,7 @@ def elsewhere(model):
         (invalid("y = Neg(a)  a = Neg(t)"), {}, ValueError, "'a' is read before"),
         (invalid("y = Neg(t)  y = Abs(t)"), {}, ValueError, "'y' is defined twice"),
         (damaged(lambda m: m.training_info.add()), {}, ValueError, "training"),
+        (damaged(lambda m: setattr(m, "ir_version", 3)), {"dtype": "bfloat16"}, ValueError, "IR"),
         (damaged(elsewhere), {}, ValueError, "open the model with DynamoOnnxHelper.load"),
         (
             damaged(lambda m: m.graph.initializer.add(name="w", data_type=1, raw_data=b"123")),

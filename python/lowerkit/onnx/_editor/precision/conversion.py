@@ -40,6 +40,8 @@ def _refuse_what_cannot_be_done(
         raise ValueError("cannot convert a model that holds training graphs")
     if opset < _FIRST_OPSET or not model.opset_import:
         raise ValueError(f"cannot convert a model whose opset is older than {_FIRST_OPSET}")
+    if target == TensorProto.BFLOAT16 and spaces[0].lists_initializers:
+        raise ValueError(f"cannot convert the model: IR version {model.ir_version} has no bfloat16")
     if converts_io and target == TensorProto.BFLOAT16 and opset < _BFLOAT16_OPSET:
         raise ValueError(
             f"cannot convert the inputs and outputs: opset {opset} has no bfloat16, "
