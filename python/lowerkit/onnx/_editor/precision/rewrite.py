@@ -159,9 +159,8 @@ class Rewriter:
                 copy.name = self._name(value, self._own_types[value])
                 types.set_element(copy.type, self._own_types[value])
 
-    def run(self) -> None:
-        flow, target = self._flow, self._target
-        uses = [use for step in flow.steps for use in step.uses]
+    def _connect_readers(self) -> None:
+        uses = [use for step in self._flow.steps for use in step.uses]
         outputs = [use for use in uses if use.node is None]
         named: dict[tuple[Scope, str], int] = {}
         outputs.sort(key=self._stays, reverse=True)
@@ -169,13 +168,26 @@ class Rewriter:
             self._name_output(use, named)
         for use in uses:
             if use.node is not None:
-                name = self._name(use.value, use.new_type(target))
+                name = self._name(use.value, use.new_type(self._target))
                 if use.node.input[use.position] != name:
                     use.node.input[use.position] = name
+
+    def _put_in_order(self, scope: Scope, casts: dict[int, list[NodeProto]]) -> None:
+        """`casts` has those that follow each node, or that begin each scope, by its `id`."""
+        copies = {id(alias.node) for alias in self._flow.aliases[scope].values()}
+        order = list(casts.get(id(scope), ()))
+        for node in scope.nodes:
+            if id(node) not in copies:
+                order += node, *casts.get(id(node), ())
+        order += (self._copy_node(scope, *output) for output in self._copies[scope])
+        protos.keep_only(scope.body.node, order)
+
+    def run(self) -> None:
+        flow = self._flow
+        self._connect_readers()
         for step in flow.steps:
             if step.mode is not Mode.AS_IT_IS:
                 _retype_step(step, self._own_types)
-
         final = {(scope, name): 0 for scope, names in flow.aliases.items() for name in names}
         casts: dict[int, list[NodeProto]] = collections.defaultdict(list)
         renamed = []
@@ -193,13 +205,6 @@ class Rewriter:
                     after = id(scope if value.node is None else value.node)
                     casts[after].append(self._copy_node(scope, value, data_type, name))
         for scope in self._space.scopes:
-            copies = {id(alias.node) for alias in flow.aliases[scope].values()}
-            order = list(casts.get(id(scope), ()))
-            for node in scope.nodes:
-                if id(node) not in copies:
-                    order += node, *casts.get(id(node), ())
-            for value, data_type, name in self._copies[scope]:
-                order.append(self._copy_node(scope, value, data_type, name))
-                final[scope, name] = data_type
-            protos.keep_only(scope.body.node, order)
+            self._put_in_order(scope, casts)
+            final |= {(scope, name): data_type for _, data_type, name in self._copies[scope]}
         self._redeclare(final, renamed)
