@@ -38,7 +38,7 @@ def test_a_decomposed_normalization(body, x):
     result, summary = converted(model)
     assert {"w", "h"} <= having(result, "float16")
     assert kit.ops(result.graph).count("Cast") == 4
-    assert "a constant would vanish in float16 ('eps' is at 1e-12)" in summary
+    assert "a constant would vanish in float16 ('eps' has 1e-12)" in summary
     assert "normalization" in summary
     assert_agrees(result, model, x)
 
@@ -137,7 +137,7 @@ def test_the_lowest_float_of_a_kept_node_is_not_cast_to_an_infinity(how, keep):
 @pytest.mark.parametrize("how", MASKS)
 def test_another_large_fill_stays_until_the_softmax(how):
     result, summary = converted(model := attention(how, "-1e9"))
-    assert "beyond float16's range ('fill' is at -1e+09)" in summary
+    assert "beyond float16's range ('fill' has -1e+09)" in summary
     assert {"h", "w"} <= having(result, "float16")
     assert_agrees(result, model, *MASKED)
 
@@ -147,20 +147,96 @@ def test_a_weight_beyond_the_range_is_not_clamped(convert_io):
     model = after_a_layer("r = MatMul(h, v)", ", float[2,2] v = {1, 2, 3, 70000}")
     result, summary = converted(model, convert_io=convert_io)
     assert weight_of(result, "v")[1, 1] == 70000
-    assert "'v' is at 7e+04" in summary
+    assert "'v' has 70000" in summary
     assert ("1 output" in summary) == convert_io
     assert_agrees(result, model, [[1, 2], [3, 4]])
 
 
-def test_a_loose_clip_does_not_keep_what_follows():
-    model = after_a_layer("r = Clip(h, low, high)", ", float low = {-1e6}, float high = {1e6}")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Clip(h, low, high)",
+        "a = Min(h, high)  r = Max(low, a)",
+        "r = BatchNormalization(h, ones, ones, ones, variance)",
+    ],
+)
+def test_a_large_constant_with_an_ordinary_result_does_not_keep_what_follows(body):
+    constants = ", float low = {-1e6}, float high = {1e6}"
+    model = after_a_layer(
+        body, constants + ", float[2] ones = {1, 1}, float[2] variance = {1, 7e4}"
+    )
     assert "w" in having(converted(model)[0], "float16")
 
 
 def test_the_sums_of_an_integer_product_are_scaled_before_they_are_narrowed():
     model = after_a_layer(
         """q, scale, zero = DynamicQuantizeLinear(h)  i = MatMulInteger(q, v, zero)
-           f = Cast<to = 1>(i)  both = Mul(scale, k)  r = Mul(f, both)""",
+           f = Cast<to = 1>(i)  both = Mul(scale, k)  p = Mul(f, both)  r = Neg(p)""",
         ", uint8[2,2] v = {255, 255, 255, 255}, float k = {0.001}",
     )
-    assert_agrees(converted(model)[0], model, [[4, 4], [1, 2]])
+    assert_agrees(result := converted(model)[0], model, [[4, 4], [1, 2]])
+    assert "r" in having(result, "float16")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "r = Div(h, q)",
+        "i = Reciprocal(a)  j = Reciprocal(a)  k = Mul(i, j)  r = Mul(h, k)",
+        "e = Mul(h, h)  f = MatMul(e, g)  i = Sqrt(f)  r = Div(h, i)",
+        "e = Mul(h, h)  f = Mul(e, two)  j = ReduceSum(f, last)  i = Sqrt(j)  r = Div(h, i)",
+        'f = Einsum<equation = "ab,ab->b">(h, h)  i = Sqrt(f)  r = Div(h, i)',
+    ],
+)
+def test_other_sums_of_squares(body):
+    """`m` is a sum of squares, `a` its root, and `q` the root of a product of two such sums."""
+    sums = "s = Mul(h, h)  m = ReduceSum(s, last)  a = Sqrt(m)  n = Abs(m)  o = Mul(m, n)"
+    model = after_a_layer(
+        f"{sums}  q = Sqrt(o)  {body}", ", float two = {2}, float[2,2] g = {1, 1, 1, 1}"
+    )
+    result, _ = converted(model)
+    assert "w" in having(result, "float16")
+    assert_agrees(result, model, [[300, 400], [-500, 100]])
+
+
+@pytest.mark.parametrize(
+    ("body", "constants"),
+    [
+        ("c = Min(h, k)  r = Atanh(c)", ", float k = {0.9999999}"),
+        ("d = Div(h, k)  r = Tanh(d)", ", float[2] k = {1e-9, 1}"),
+        ("e = Add(h, k)  z = Exp(h)  n = Mul(e, z)  r = Div(h, n)", ", float k = {1e-9}"),
+    ],
+)
+def test_epsilons_in_disguise(body, constants):
+    model = after_a_layer(body, constants)
+    result, summary = converted(model)
+    assert "would vanish in float16 ('k' has" in summary
+    assert_agrees(result, model, [[0, 1], [0, 0.5]])
+
+
+def test_an_epsilon_that_is_an_attribute():
+    body = "h = Abs(x)  c = Clip<min = 1e-12>(h)  y = Log(c)"
+    model = model_of(f"(float[2] x) => (float[2] y) {{ {body} }}", imports='"": 9')
+    assert_agrees(converted(model)[0], model, [0, 2])
+
+
+def test_coordinates():
+    model = model_of(
+        """(float[1,1,1,2000] x, float[1,1,3,2] at) => (float[1,1,1,3] y) <float k = {0.999}>
+        { h = Neg(x)  grid = Mul(at, k)  s = GridSample(h, grid)  y = Neg(s) }"""
+    )
+    result, summary = converted(model)
+    assert "1 Mul, 1 GridSample in float32: they compute coordinates" in summary
+    assert_agrees(result, model, [[[np.arange(2000) % 3]]], [[[[0.7, 0], [0.8, 0], [0.9, 0]]]])
+
+
+def test_a_kept_softmax_saves_a_row_that_is_wholly_masked():
+    result, _ = converted(attention("Add", LOWEST), keep=["Softmax"])
+    assert np.isfinite(evaluate(result, [[-40, -50], [1, 2]], np.zeros((2, 2)))).all()
+
+
+def test_a_scatter_that_adds_runs_in_onnxruntime():
+    body = 'r = ScatterND<reduction = "add">(h, rows, h)'
+    result, summary = converted(model := after_a_layer(body, ", int64[2,1] rows = {0, 0}"))
+    assert "1 ScatterND in float32: onnxruntime cannot run" in summary
+    kit.assert_same(kit.results(result), kit.results(model))

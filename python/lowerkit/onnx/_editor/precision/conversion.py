@@ -9,9 +9,8 @@ from onnx import ModelProto, TensorProto
 from lowerkit._wording import counted
 from lowerkit.onnx._editor.edits import calls, inlining, scopes
 from lowerkit.onnx._editor.edits.scopes import Namespace
-from lowerkit.onnx._editor.precision import flow, summary, types
+from lowerkit.onnx._editor.precision import flow, rules, summary, types
 from lowerkit.onnx._editor.precision.rewrite import Rewriter
-from lowerkit.onnx._editor.precision.rules import Rules
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import protos
 
@@ -84,8 +83,6 @@ def convert(model: ModelProto, dtype: Any, converts_io: bool, keep: Iterable[str
         space = Namespace(model)
     space = space.without_reused_names()
     found = flow.read(space, target, converts_io, kept)
-    rules = Rules(found, target)
-    rules.apply()
-    lines += summary.lines(found, target, rules.misfits)
+    lines += summary.lines(found, target, rules.apply(found, target))
     Rewriter(space, found, target).run()
     return lines

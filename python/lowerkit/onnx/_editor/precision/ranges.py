@@ -31,3 +31,9 @@ def range_of(tensor: TensorProto) -> Range:
             ends = float(ordinary.min(initial=0)), float(ordinary.max(initial=0))
         extreme = max(extreme, *ends, key=abs)
     return Range(extreme, has_limit)
+
+
+def least_size_in(tensor: TensorProto) -> float:
+    """The smallest absolute value that is not 0."""
+    sizes = (np.abs(piece.astype(np.float64)) for piece in weights.pieces_of(tensor))
+    return min((float(each[each > 0].min(initial=np.inf)) for each in sizes), default=np.inf)

@@ -41,6 +41,7 @@ class Reason(enum.Enum):
     NORMALIZATION = "a normalization's sums may overflow or vanish"
     RESIDUAL = "they add up the residual stream between such normalizations"
     ANGLES = "they compute angles, such as positions times frequencies"
+    COORDINATES = "they compute coordinates, or sample at them"
     COUNTS = "they compute counts, sizes or positions"
     BETWEEN = "they only move or compare values that stay wide"
 

@@ -5,15 +5,14 @@ from collections.abc import Iterable, Iterator
 
 from lowerkit._wording import counted
 from lowerkit.onnx._editor.precision import steps, types
+from lowerkit.onnx._editor.precision.patterns import Finding
 from lowerkit.onnx._editor.precision.steps import Flow, Mode, Reason, Step
 
-_MOST_LISTED = 6
 
-
-def _listed(entries: Iterable[str]) -> str:
+def _listed(entries: Iterable[str], most: int = 8) -> str:
     items = list(entries)
-    rest = len(items) - _MOST_LISTED
-    return ", ".join(items[:_MOST_LISTED]) + (f" and {rest:,} more" if rest > 0 else "")
+    rest = len(items) - most
+    return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _kind(step: Step) -> str:
@@ -34,7 +33,7 @@ def _kept_type(step: Step, target: int) -> str | None:
     )
 
 
-def lines(flow: Flow, target: int, misfits: dict[Reason, list[tuple[str, float]]]) -> Iterator[str]:
+def lines(flow: Flow, target: int, findings: list[Finding]) -> Iterator[str]:
     name = types.NAMES[target]
     converted = [
         step
@@ -52,7 +51,8 @@ def lines(flow: Flow, target: int, misfits: dict[Reason, list[tuple[str, float]]
     order = list(Reason)
     for (reason, old), kinds in sorted(kept.items(), key=lambda entry: order.index(entry[0][0])):
         why = reason.value.format(target=name)
-        if culprits := misfits.get(reason):
-            why += f" ({_listed(f'{each!r} is at {value:.3g}' for each, value in culprits)})"
+        if culprits := [f for f in findings if f.reason is reason and f.number is not None]:
+            named = (f"{each.step.results[0].name!r} has {each.number:.7g}" for each in culprits)
+            why += f" ({_listed(named, 3)})"
         what = _listed(f"{count:,} {kind}" for kind, count in kinds.most_common())
         yield f"kept {what} in {old}: {why}"
