@@ -13,6 +13,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._C import _functorch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, safe_expand
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
@@ -156,6 +157,10 @@ class Reader:
             facts["size"] = self.text(tensor.size())
             for name in tensor.__tensor_flatten__()[0]:
                 facts[name] = self.read(getattr(tensor, name), f"{place} {name}")
+            return facts
+        if _functorch.is_functorch_wrapped_tensor(tensor):  # inside `vmap`, it has no storage
+            facts["size"] = self.text(tensor.size())
+            facts["wraps"] = self.read(_functorch.get_unwrapped(tensor), f"{place} wraps")
             return facts
         if tensor.is_nested:
             return facts
