@@ -1,6 +1,7 @@
 """Which calls are replayed, which go to stock and why, and that the programs are stock's."""
 
 import copy
+import functools
 import io
 import itertools
 import threading
@@ -8,6 +9,7 @@ import threading
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
@@ -153,6 +155,121 @@ def test_a_tensor_subclass_goes_to_stock():
     pair = torch.nn.Parameter(TwoTensor(torch.ones(4), torch.ones(4)))
     outcome = check(stack(lambda m, x: (x * m.pair).a.cos(), pair=pair))
     assert outcome.left["a tensor subclass or a constant"] >= LAYERS
+
+
+def computes_like_eager(model, program):
+    x = torch.arange(40.0).view(2, 5, 4)
+    torch.testing.assert_close(program.module()(x), model(x))
+
+
+def view_from_vmap(_, x):
+    return torch.vmap(lambda rows: rows[0])(x), x
+
+
+def two_views_from_vmap(_, x):
+    return torch.vmap(lambda rows: ((base := rows.cos())[:2], base[1:]))(x)
+
+
+def part_of_a_subclass(m, x):
+    pair = x * m.pair
+    return pair.a, pair
+
+
+@pytest.mark.parametrize("relatives", [view_from_vmap, two_views_from_vmap, part_of_a_subclass])
+def test_a_write_reaches_a_view_that_was_taken_through_another_kind_of_tensor(relatives):
+    def layer(m, x):
+        view, written = relatives(m, x.cos())
+        before = view.cos().sum()
+        written.add_(1)
+        return x + before - view.cos().sum()
+
+    model = stack(layer, pair=torch.nn.Parameter(TwoTensor(torch.ones(4), torch.ones(4))))
+    outcome = check(model)
+    assert outcome.replayed > LAYERS
+    if relatives is not part_of_a_subclass:  # whose program takes the parts as its weights
+        computes_like_eager(model, outcome.programs[1])
+
+
+def test_a_result_of_vmap_that_nothing_writes_to_is_replayed():
+    def compute(_, x):
+        mask = torch.vmap(lambda rows: rows > 0)(x)[:1]
+        for _ in range(LAYERS):
+            x = x.sin().relu_() * mask
+        return x
+
+    assert check(Function(compute)).left["a tensor subclass or a constant"] == 2  # for the input
+
+
+def test_each_row_of_a_vmap_draws_its_own_numbers():
+    def compute(_, x):
+        outside = [torch.rand(4) for _ in range(LAYERS)]
+        inside = torch.vmap(lambda rows: rows + torch.rand(4), randomness="different")(x)
+        return inside, *outside
+
+    outcome = check(Function(compute))
+    assert outcome.left["vmap"]
+    assert outcome.replayed
+    first, second = outcome.programs[1].module()(torch.ones(2, 5, 4))[0]
+    assert not torch.equal(first, second)
+
+
+def by_dual_tensors(function, x):
+    with forward_ad.dual_level():
+        return tuple(forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))))
+
+
+def by_jvp(function, x):
+    return torch.func.jvp(function, (x,), (x.cos(),))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("differentiate", [by_dual_tensors, by_jvp])
+def test_tangents_are_computed_for_calls_that_have_been_seen_without(differentiate):
+    sines = stack(lambda _, x: x)
+    model = Function(lambda m, x: differentiate(m.sines, m.sines(x)), sines=sines)
+    model(torch.ones(1))  # torch loads its rules at the first call, and warns
+    outcome = check(model)
+    assert outcome.left == {"forward-mode differentiation": 2}
+    computes_like_eager(model, outcome.programs[1])
+
+
+class Alternating(torch.nn.Module):
+    """Its calls repeat, so that torch's own cache answers them."""
+
+    def __init__(self):
+        super().__init__()
+        self.numbers = itertools.cycle([1, 2])
+
+    def forward(self, x):
+        return x + next(self.numbers)
+
+
+def in_torchs_name(function):
+    stock = torch._decomp.decomposition_table[torch.ops.aten.silu.default]
+    return functools.wraps(stock)(lambda x: function(x))
+
+
+DISGUISES = {
+    "a wrapper of torch's function": in_torchs_name,
+    "under torch's decorator": lambda function: torch.no_grad()(in_torchs_name(function)),
+    "in torch's container": torch.nn.Sequential,
+}
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_a_users_decomposition_is_not_taken_for_torchs(disguise):
+    def table():
+        return {torch.ops.aten.silu.default: DISGUISES[disguise](Alternating())}
+
+    outcome = check(stack(lambda _, x: functional.silu(x)), table=table)
+    assert outcome.left["a decomposition that is not torch's"] == LAYERS
+
+
+def test_each_of_torchs_decompositions_is_known_as_that():
+    from lowerkit._hooks.torch_export.replay import _is_torchs
+
+    table = torch.export.default_decompositions().materialize()
+    assert [op for op, how in table.items() if op.namespace == "aten" and not _is_torchs(how)] == []
 
 
 @pytest.mark.parametrize("operator", [torch.ops.aten.cos.default, torch.ops.aten.square.default])

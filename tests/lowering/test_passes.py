@@ -8,8 +8,9 @@ import pytest
 import torch
 from executorch import exir
 from executorch.exir.dialects._ops import ops
-from executorch.exir.pass_base import ExportPass, PassResult
+from executorch.exir.pass_base import ExportPass, NodeMetadata, PassResult
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import lowerkit
 from support.hosts import has
@@ -79,6 +80,61 @@ def test_passes_that_keep_state_and_change_values(is_dynamic):
 
     dynamic = (({0: torch.export.Dim("rows", max=8)},),) if is_dynamic else None
     lowers_like_stock(*network(), lower, dynamic=dynamic)
+
+
+def retraced(program, *passes, **options):
+    yield (edge := exir.to_edge(program, **options))
+    yield edge.transform([ExportPass(), ExportPass(), *passes])
+
+
+def test_sizes_from_the_data_of_equal_calls_stay_apart():
+    def compute(_, x, y):
+        total, few, many = (x + y).sum(), x.sum(), y.sum()
+        signs = [each > 0 for each in (total * x, x, y)]
+        few, many = few.item(), many.item()
+        torch._check(few <= 3)
+        torch._check(many >= 5)
+        return signs[0] * few + many, signs[1].nonzero(), signs[2].nonzero()
+
+    args = torch.tensor([1, 0]), torch.tensor([4, 4])
+    assert lowers_like_stock(Function(compute), args, retraced).served["verified_calls"]
+
+
+def test_a_pass_that_chooses_another_kernel_gets_its_result():
+    def plainly(module):
+        with sdpa_kernel(SDPBackend.MATH):
+            return ExportPass()(module)
+
+    attend = torch.ops.aten.scaled_dot_product_attention.default
+    config = exir.EdgeCompileConfig(preserve_ops=[attend])
+    lowers_like_stock(
+        Function(lambda _, x: attend(x, x, x).sin()),
+        (torch.ones(2, 4, 3, 8).transpose(1, 2),),
+        lambda program: retraced(program, plainly, compile_config=config),
+    )
+
+
+class Repeating(ExportPass):
+    """Makes two cosines of a sine. The second has the metadata of the first, with its value."""
+
+    def call_operator(self, op, args, kwargs, meta):
+        if op != _edge.sin.default:
+            return super().call_operator(op, args, kwargs, meta)
+        first = super().call_operator(_edge.cos.default, args, kwargs, meta)
+        return super().call_operator(_edge.cos.default, (first,), {}, NodeMetadata(first.node.meta))
+
+
+def from_a_result(module):
+    """Takes an input's value from a call like that which uses it, as a partition's input does."""
+    [sine] = module.graph.find_nodes(op="call_function", target=_edge.sin.default)
+    sine.args[0].meta["val"] = sine.meta["val"]
+    return ExportPass()(module)
+
+
+@pytest.mark.parametrize("change", [Repeating(), from_a_result], ids=["a result's", "an input's"])
+def test_a_node_with_a_copy_of_other_metadata_gets_a_value_of_its_own(change):
+    model = Function(lambda _, x: x.sin())
+    lowers_like_stock(model, (torch.ones(3),), lambda program: retraced(program, change))
 
 
 class Refusing(ExportPass):

@@ -74,7 +74,7 @@ def serve_passes(host: ModuleType, patch: Patch, base: Any, tracers: tuple[type,
             values = (x for x in pytree.tree_leaves(inputs) if isinstance(x, host.ProxyValue))
             scope[CallResults].give_away(value.data for value in values)
             return stock(callback, graph_module, inputs)
-        scope[_Retrace].taken = set()
+        scope[_Retrace].taken = set(map(id, inputs))
         try:
             return stock(callback, graph_module, inputs)
         finally:

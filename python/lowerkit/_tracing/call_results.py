@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx import Graph, Node
 from torch.fx.experimental.sym_node import SymNode
 
 from lowerkit._tracing.keys import key_writer
 from lowerkit._tracing.layouts import is_overheard
-from lowerkit._tracing.operators import without_scaling
+from lowerkit._tracing.operators import is_composite, may_alias, without_scaling
 from lowerkit._tracing.premises import Premises
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.unrepeatable import Notices
@@ -34,6 +35,12 @@ _UNSTEADY = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
 }
+# What a composite operator, such as attention, reads to choose its kernel. Their results differ.
+_KERNEL_SWITCHES = [
+    *("flash_sdp_enabled", "math_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled"),
+    *("overrideable_sdp_enabled", "mkldnn_enabled", "cudnn_enabled", "deterministic_algorithms"),
+]
+_SWITCH_READERS = [getattr(_C, f"_get_{name}") for name in _KERNEL_SWITCHES]
 
 
 @functools.cache
@@ -44,6 +51,30 @@ def steady_namespace(op: Any) -> str | None:
         return None
     makes_tensors = schema.returns and all("Tensor" in str(each.type) for each in schema.returns)
     return op.namespace if makes_tensors else None
+
+
+@functools.lru_cache(4096)
+def _hold_on_arguments(target: Any) -> tuple[bool, bool]:
+    """Whether a call may write to its arguments or read their data, and may give one back."""
+    op = target if type(target) is torch._ops.OpOverload else getattr(target, "_op", None)
+    if type(op) is not torch._ops.OpOverload:
+        return False, True
+    is_unsteady = op._schema.is_mutable or not _UNSTEADY.isdisjoint(op.tags)
+    return is_unsteady or op.namespace not in _STATELESS, may_alias(op)
+
+
+def changed_results(graph: Graph) -> set[Node]:
+    """The nodes whose results a later call may change, so that they cannot be borrowed.
+
+    To read a size from a tensor's data changes it too: it remembers the symbol that it got.
+    """
+    changed: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "call_function":
+            changes, gives_back = _hold_on_arguments(node.target)
+            if changes or node.meta.get("unbacked_bindings") or (gives_back and node in changed):
+                changed.update(node._input_nodes)
+    return changed
 
 
 def _layout_for_real(item: Any) -> Any:
@@ -58,6 +89,10 @@ def _layout_for_real(item: Any) -> Any:
 
 def _tensors_of(result: Any) -> Any:
     return result if type(result) in _SEQUENCES else (result,)
+
+
+def _first_id(result: Any) -> int:
+    return id(result[0] if type(result) in _SEQUENCES and result else result)
 
 
 class _Known(NamedTuple):
@@ -98,7 +133,8 @@ class CallResults:
             premises = self._premises[mode].of(arguments, operands)
         excluded = _C._dispatch_tls_local_exclude_set().raw_repr()
         settings = mode.allow_non_fake_inputs, _C.is_grad_enabled(), torch.get_default_dtype()
-        return (arguments, id(op), mode, premises, excluded, settings), operands
+        switches = is_composite(op) and tuple(map(operator.call, _SWITCH_READERS))
+        return (arguments, id(op), mode, premises, excluded, settings, switches), operands
 
     def _is_intact(self, known: _Known) -> bool:
         tensors = _tensors_of(known.result)
@@ -152,11 +188,11 @@ class CallResults:
     ) -> tuple[Any, bool]:
         """A node's result, which is its old one if that still holds, and whether it is.
 
-        `taken` has the results that other nodes of the graph have got.
+        `taken` has the ids of the graph's inputs, and of the results that other nodes have got.
         """
         if steady_namespace(op) not in _STATELESS_IN_A_GRAPH:
             return op(*args, **kwargs), False
-        first = id(old[0] if type(old) in _SEQUENCES and old else old)
+        first = _first_id(old)
         known = self._by_tensor.get(first)
         if known is not None and first not in taken:
             call, operands = self._call_of(op, args, kwargs, sizes)
@@ -164,4 +200,6 @@ class CallResults:
             if call == known.call and is_same and self._is_intact(known):
                 taken.add(first)
                 return known.result.copy() if type(known.result) is list else known.result, True
-        return self._compute(op, args, kwargs, sizes), False
+        result = self._compute(op, args, kwargs, sizes)
+        taken.add(_first_id(result))
+        return result, False

@@ -72,6 +72,8 @@ def unusual_setting() -> str | None:
         return "autocast"
     if torch.is_inference_mode_enabled():
         return "inference mode"
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "vmap"
     return None
 
 
@@ -186,7 +188,12 @@ class Pass:
 
     def _stock_call(self, node: Node) -> StockCall:
         inputs = self._inputs if node.op in ("placeholder", "get_attr") else None
-        return StockCall(self._tensors, node, self._writes.last.get(node, NEVER), inputs)
+        last_write, env = self._writes.last.get(node, NEVER), self._interpreter.env
+        # A subclass or a tensor of `vmap` has no family, and so hides the relatives of its views.
+        has_hidden_bases = any(isinstance(env[x], torch.Tensor) for x in node._input_nodes)
+        if has_hidden_bases and (last := self._writes.last_to_bases[node]) > self._position:
+            last_write = last
+        return StockCall(self._tensors, node, last_write, inputs)
 
     def _leave_to_stock(self, node: Node, reason: str | None = None) -> Any:
         if reason is not None:

@@ -10,7 +10,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
-from lowerkit._tracing.call_results import CallResults, steady_namespace
+from lowerkit._tracing.call_results import CallResults, changed_results, steady_namespace
 from lowerkit._tracing.layouts import size_key
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.unrepeatable import UnrepeatableError
@@ -79,6 +79,7 @@ def results_of(
             own.update(node.all_input_nodes)
     if not own.issubset(calls):
         raise UnrepeatableError("a result that is an input or a number")
+    own |= changed_results(program.graph)
     load = values.__getitem__
     for node, op in calls.items():
         given, named = map_arg(node.args, load), map_arg(node.kwargs, load)

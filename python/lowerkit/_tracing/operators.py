@@ -19,6 +19,18 @@ def is_built_in(target: Any) -> bool:
     return is_operator and (target.namespace in _NAMESPACES or id(target) in QUANTIZING)
 
 
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether torch computes it from other operators, which it may choose anew for each call."""
+    return bool(torch._C._dispatch_has_kernel(op.name()) and op._can_decompose())
+
+
+@functools.cache
+def may_alias(op: Any) -> bool:
+    """Whether a result may be an argument, or a view of one."""
+    return any(result.alias_info is not None for result in op._schema.returns) or is_composite(op)
+
+
 def without_scaling(op: Any, args: Any) -> Any:
     """The arguments that a result's layout depends on. Each quantized layer has its own scale."""
     if not QUANTIZING.get(id(op)) or len(args) < SCALING.stop:

@@ -6,23 +6,18 @@ unless torch's schema says that it does not.
 
 import functools
 import operator
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from lowerkit._tracing.operators import is_built_in, written_arguments
+from lowerkit._tracing.operators import is_built_in, may_alias, written_arguments
 
 NEVER = -1
 RESHAPED = "a tensor whose shape is changed in place"
 
 
-@functools.cache
-def _may_alias(target: Any) -> bool:
-    return bool(
-        any(result.alias_info is not None for result in target._schema.returns)
-        or (torch._C._dispatch_has_kernel(target.name()) and target._can_decompose())
-    )
+def _may_alias(node: Node) -> bool:
+    return not is_built_in(node.target) or may_alias(node.target)
 
 
 def reshapes_in_place(node: Node) -> bool:
@@ -44,6 +39,7 @@ class Writes:
     """Nodes count from 0 in the graph's order."""
 
     def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         # For a node, the last one that may write to its result or to a view of that.
         self.last: dict[Node, int] = {}
         self.returned: set[Node] = set()
@@ -60,10 +56,19 @@ class Writes:
             is_returned = node.op == "output" or node in self.returned
             if not (is_returned or node in last):
                 continue
-            if not is_built_in(node.target) or _may_alias(node.target):
+            if _may_alias(node):
                 for source in node.all_input_nodes:
                     last[source] = max(last.get(source, NEVER), last.get(node, NEVER))
                     if is_returned:
                         self.returned.add(source)
                     if node in self.reshaped:
                         self.reshaped.add(source)
+
+    @functools.cached_property
+    def last_to_bases(self) -> dict[Node, int]:
+        """Like `last`, but it also has the writes to all that the result may be a view of."""
+        found: dict[Node, int] = {}
+        for node in self._graph.nodes:
+            bases = node.all_input_nodes if _may_alias(node) else ()
+            found[node] = max([self.last.get(node, NEVER), *(found[base] for base in bases)])
+        return found

@@ -8,12 +8,19 @@ from torch._export import verifier
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
-from lowerkit._tracing.call_results import CallResults
+from lowerkit._tracing.call_results import CallResults, changed_results
 from lowerkit._tracing.sizes import SizeTable, is_served
 
 
 class _Accepted(set[tuple[Any, ...]]):
     """Operators with the element types that the verifier has found nothing wrong with."""
+
+
+class _Latest:
+    """The validator that ran last, and the nodes of its graph that need results of their own."""
+
+    validator: Any = None
+    changed: set[Any]
 
 
 def _types_in(item: Any) -> Any:
@@ -39,6 +46,11 @@ def install(host: ModuleType, patch: Patch) -> None:
         def call_function(validator: Any, target: Any, args: Any, kwargs: Any) -> Any:
             scope = this_thread.scope
             if scope is None or type(target) is not edge_type or not is_served():
+                return stock(validator, target, args, kwargs)
+            if (latest := scope[_Latest]).validator is not validator:
+                latest.validator, latest.changed = validator, changed_results(validator.graph)
+            if validator.node in latest.changed:
+                patch.count_skipped_step("a result that is written to, or whose data is read")
                 return stock(validator, target, args, kwargs)
             result = validator.node.meta.get("val", ...)
             key = target, *kwargs, _types_in((args, *kwargs.values(), result))

@@ -4,7 +4,7 @@ import contextvars
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -25,6 +25,12 @@ _TRACER_CODE = (
     "set_original_aten_op",
     "TorchFunctionMetadataMode.__torch_function__",
 )
+# The steps of torch.func's transforms that a graph may hold. Only those of `vmap` are understood.
+_TRANSFORMS = "torch._functorch.predispatch"
+_VMAP = (
+    *("_add_batch_dim", "_remove_batch_dim", "lazy_load_decompositions"),
+    *("_vmap_increment_nesting", "_vmap_decrement_nesting"),
+)
 _FUNCTIONAL_CODE = ("FunctionalTensor.__new__", "FunctionalTensorMode.__torch_dispatch__")
 
 
@@ -39,9 +45,13 @@ _decomposing: contextvars.ContextVar[_Decomposing | None] = contextvars.ContextV
 
 
 def _is_torchs(function: Any) -> bool:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return str(getattr(function, "__module__", "")).partition(".")[0] == "torch"
+    """A wrapper copies the name of a function's module, but not its globals."""
+    if isinstance(function, functools.partial):
+        return _is_torchs(function.func)
+    if type(function) is not FunctionType:
+        return getattr(function, "__module__", None) in ("torch._ops.aten", "torch._ops.prims")
+    home, wrapped = function.__globals__.get("__name__", ""), vars(function).get("__wrapped__")
+    return home.startswith("torch.") and (wrapped is None or _is_torchs(wrapped))
 
 
 def _marking_foreign(table: Mapping[Any, Stock], state: _Decomposing) -> dict[Any, Stock]:
@@ -59,7 +69,13 @@ def _marking_foreign(table: Mapping[Any, Stock], state: _Decomposing) -> dict[An
     return {op: how if _is_torchs(how) else marking(how) for op, how in table.items()}
 
 
-def _obstacle(fake_mode: Any, functional_mode: Any, proxy_mode: Any) -> str | None:
+def _has_tangents(graph: Any) -> bool:
+    """No layout shows a tensor's tangent, and no schema shows a write to one."""
+    functions = (node.target for node in graph.nodes if type(node.target) is FunctionType)
+    return any(x.__module__ == _TRANSFORMS and x.__name__ not in _VMAP for x in functions)
+
+
+def _obstacle(graph: Any, fake_mode: Any, functional_mode: Any, proxy_mode: Any) -> str | None:
     """Why a whole pass is left to stock."""
     if not is_served():
         return "the hook on sizes is off"
@@ -80,6 +96,8 @@ def _obstacle(fake_mode: Any, functional_mode: Any, proxy_mode: Any) -> str | No
     infra = sum(mode is not None for mode in (fake_mode, functional_mode, proxy_mode))
     if torch._C._len_torch_dispatch_stack() > infra or any(type(m) not in ours for m in modes):
         return "a mode of the user's"
+    if _has_tangents(graph):
+        return "forward-mode differentiation"
     return None
 
 
@@ -132,7 +150,7 @@ def install(host: ModuleType, patch: Patch) -> None:
             torch._C._get_dispatch_mode(key)
             for key in (_MODES.FAKE, _MODES.FUNCTIONAL, _MODES.PROXY)
         ]
-        if (reason := _obstacle(*modes)) is not None:
+        if (reason := _obstacle(interpreter.graph, *modes)) is not None:
             patch.count_fallback(reason)
             return stock(interpreter, *args, **kwargs)
         table = scope.table(SizeTable)
