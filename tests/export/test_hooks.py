@@ -68,6 +68,17 @@ def test_the_others_work_without_a_hook(hook, monkeypatch):
     assert outcome.replayed or "the hook on sizes is off" in outcome.left
 
 
+def test_a_view_that_is_made_again_at_the_end_has_stocks_count_of_questions():
+    def compute(m, x):
+        base = m.linear(x)
+        view = base[:1].expand(3, 4)
+        base.add_(1)
+        return view
+
+    outcome = like_stock(Function(compute, linear=torch.nn.Linear(4, 4)), (torch.ones(3, 4),))
+    assert outcome.programs[1].graph.output_node().args[0][0].meta["torch_fn"]
+
+
 OPERATIONS = [
     *(operator.add, operator.sub, operator.mul, torch.sym_max, torch.sym_min),
     lambda a, b: a // (b * b + 1),

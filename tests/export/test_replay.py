@@ -16,6 +16,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import lowerkit
 from lowerkit._hooks.contract import export_scope
+from lowerkit._tracing.settings import unusual_setting
 from lowerkit._verify.programs import differences
 from support.programs import Function, all_axes, like_stock, needs_replay
 
@@ -316,6 +317,16 @@ def test_tied_weights_and_updated_buffers():
 
     shared = torch.ones(2, 4)
     assert check(stack(layer, first=shared, second=shared), may_fail=True).programs
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "mps"])
+def test_autocast_for_any_device_sends_calls_to_stock(device):
+    torch.set_autocast_enabled(device, True)
+    try:
+        with torch.no_grad():
+            assert unusual_setting() == "autocast"
+    finally:
+        torch.set_autocast_enabled(device, False)
 
 
 def test_a_mode_of_the_users_sees_every_call():

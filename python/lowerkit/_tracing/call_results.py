@@ -18,6 +18,7 @@ from lowerkit._tracing.keys import key_writer
 from lowerkit._tracing.layouts import is_overheard
 from lowerkit._tracing.operators import is_composite, may_alias, without_scaling
 from lowerkit._tracing.premises import Premises
+from lowerkit._tracing.settings import is_autocast_on, kernel_switches
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.unrepeatable import Notices
 
@@ -35,12 +36,6 @@ _UNSTEADY = {
     torch.Tag.dynamic_output_shape,
     torch.Tag.inplace_view,
 }
-# What a composite operator, such as attention, reads to choose its kernel. Their results differ.
-_KERNEL_SWITCHES = [
-    *("flash_sdp_enabled", "math_sdp_enabled", "mem_efficient_sdp_enabled", "cudnn_sdp_enabled"),
-    *("overrideable_sdp_enabled", "mkldnn_enabled", "cudnn_enabled", "deterministic_algorithms"),
-]
-_SWITCH_READERS = [getattr(_C, f"_get_{name}") for name in _KERNEL_SWITCHES]
 
 
 @functools.cache
@@ -56,7 +51,7 @@ def steady_namespace(op: Any) -> str | None:
 @functools.lru_cache(4096)
 def _hold_on_arguments(target: Any) -> tuple[bool, bool]:
     """Whether a call may write to its arguments or read their data, and may give one back."""
-    op = target if type(target) is torch._ops.OpOverload else getattr(target, "_op", None)
+    op: Any = target if type(target) is torch._ops.OpOverload else getattr(target, "_op", None)
     if type(op) is not torch._ops.OpOverload:
         return False, True
     is_unsteady = op._schema.is_mutable or not _UNSTEADY.isdisjoint(op.tags)
@@ -116,7 +111,7 @@ class CallResults:
         """All that the result depends on, and the tensors and sizes in the arguments."""
         mode: Any = _C._get_dispatch_mode(_FAKE)
         is_alone = mode is not None and _C._len_torch_dispatch_stack() == 1 and not is_overheard()
-        if not is_alone or _C._is_any_autocast_enabled() or torch.is_inference_mode_enabled():
+        if not is_alone or is_autocast_on() or torch.is_inference_mode_enabled():
             return None, None
         args = without_scaling(op, args)
         arguments, operands = self._key_of((args, kwargs), None, None)
@@ -133,7 +128,7 @@ class CallResults:
             premises = self._premises[mode].of(arguments, operands)
         excluded = _C._dispatch_tls_local_exclude_set().raw_repr()
         settings = mode.allow_non_fake_inputs, _C.is_grad_enabled(), torch.get_default_dtype()
-        switches = is_composite(op) and tuple(map(operator.call, _SWITCH_READERS))
+        switches = is_composite(op) and kernel_switches()
         return (arguments, id(op), mode, premises, excluded, settings, switches), operands
 
     def _is_intact(self, known: _Known) -> bool:

@@ -19,6 +19,7 @@ from lowerkit._tracing.keys import key_writer, why_unkeyable
 from lowerkit._tracing.operators import QUANTIZING, SCALING, is_built_in, without_scaling
 from lowerkit._tracing.plans import Plan
 from lowerkit._tracing.recording import NESTED_ANNOTATION, Planner, Recording, is_same
+from lowerkit._tracing.settings import unusual_setting
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
@@ -62,19 +63,6 @@ class _Facts:
         have_changed = facts != self._facts
         self._versions, self._facts = versions, facts
         return bool(have_changed)
-
-
-def unusual_setting() -> str | None:
-    """A setting under which what a call does depends on the calls before it."""
-    if torch.is_grad_enabled():
-        return "autograd"
-    if torch._C._is_any_autocast_enabled():
-        return "autocast"
-    if torch.is_inference_mode_enabled():
-        return "inference mode"
-    if torch._C._functorch.peek_interpreter_stack() is not None:
-        return "vmap"
-    return None
 
 
 class Pass:

@@ -8,8 +8,10 @@ from torch._subclasses import functional_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
 from lowerkit._hooks.contract import Patch, Stock, require_fingerprint, this_thread
+from lowerkit._tracing.layouts import is_overheard
 
 _KEYS = torch._C._TorchDispatchModeKey
+_DEVICE = torch.ops.prim.device.default
 
 
 def _has_only_torchs_modes() -> bool:
@@ -17,6 +19,14 @@ def _has_only_torchs_modes() -> bool:
         torch._C._get_dispatch_mode(key) for key in (_KEYS.FAKE, _KEYS.FUNCTIONAL, _KEYS.PROXY)
     ]
     return bool(torch._C._len_torch_dispatch_stack() == len(modes) - modes.count(None))
+
+
+def _count_the_question() -> None:
+    """The tracer would have counted it, and a later node's `torch_fn` may show that count."""
+    mode: Any = torch._C._get_dispatch_mode(_KEYS.PROXY)
+    if mode is not None and is_overheard():
+        counts = mode.tracer.torch_fn_counts
+        counts[_DEVICE] = counts.get(_DEVICE, 0) + 1
 
 
 def install(_: ModuleType, patch: Patch) -> None:
@@ -33,6 +43,7 @@ def install(_: ModuleType, patch: Patch) -> None:
             if this_thread.scope is None or not is_static or not _has_only_torchs_modes():
                 return stock(x)
             patch.count_step()
+            _count_the_question()
             with torch._C._DisableTorchDispatch():
                 return stock(x)
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.onnx._internal.fx.passes import type_promotion as stock
 
+from lowerkit._tracing.settings import is_autocast_on
+
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ARITHMETIC = (operator.add.__module__, math.__name__, torch.sym_min.__module__)  # on sizes
 _Node = torch.fx.Node
@@ -35,7 +37,7 @@ def _described(value: Any) -> Any:
 def why_stock_must_run(interpreter: Any) -> str | None:
     if type(interpreter) is not stock._TypePromotionInterpreter:
         return "the interpreter is a custom one"
-    if torch._C._is_any_autocast_enabled():
+    if is_autocast_on():
         return "autocast is on"
     targets = {node.target for node in interpreter.graph.nodes}
     if any(isinstance(t, torch._ops.OpOverload) and t._schema.is_mutable for t in targets):
