@@ -19,6 +19,7 @@ from lowerkit._tracing.keys import key_writer, why_unkeyable
 from lowerkit._tracing.operators import QUANTIZING, SCALING, is_built_in, without_scaling
 from lowerkit._tracing.plans import Plan
 from lowerkit._tracing.recording import NESTED_ANNOTATION, Planner, Recording, is_same
+from lowerkit._tracing.settings import unusual_setting
 from lowerkit._tracing.size_nodes import SizeNodes
 from lowerkit._tracing.sizes import SizeTable
 from lowerkit._tracing.stock_calls import Known, StockCall
@@ -62,17 +63,6 @@ class _Facts:
         have_changed = facts != self._facts
         self._versions, self._facts = versions, facts
         return bool(have_changed)
-
-
-def unusual_setting() -> str | None:
-    """A setting under which what a call does depends on the calls before it."""
-    if torch.is_grad_enabled():
-        return "autograd"
-    if torch._C._is_any_autocast_enabled():
-        return "autocast"
-    if torch.is_inference_mode_enabled():
-        return "inference mode"
-    return None
 
 
 class Pass:
@@ -186,7 +176,12 @@ class Pass:
 
     def _stock_call(self, node: Node) -> StockCall:
         inputs = self._inputs if node.op in ("placeholder", "get_attr") else None
-        return StockCall(self._tensors, node, self._writes.last.get(node, NEVER), inputs)
+        last_write, env = self._writes.last.get(node, NEVER), self._interpreter.env
+        # A subclass or a tensor of `vmap` has no family, and so hides the relatives of its views.
+        has_hidden_bases = any(isinstance(env[x], torch.Tensor) for x in node._input_nodes)
+        if has_hidden_bases and (last := self._writes.last_to_bases[node]) > self._position:
+            last_write = last
+        return StockCall(self._tensors, node, last_write, inputs)
 
     def _leave_to_stock(self, node: Node, reason: str | None = None) -> Any:
         if reason is not None:
