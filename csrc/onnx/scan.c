@@ -13,11 +13,15 @@
 /* Lengths are padded to one width, so that each can be filled in after its content. */
 enum { LENGTH_WIDTH = 5 };
 
+enum { ATTRIBUTE_TENSOR = 5 };
+
 typedef struct {
     int file;
     size_t file_size;
     const uint8_t *marker;
     size_t smallest;
+    size_t largest; /* the most bytes to copy */
+    bool is_exact;
     lk_buffer *out; /* null in a walk that only measures */
     size_t copied;
     lk_status *status;
@@ -41,6 +45,9 @@ static bool copy(scanner *scan, size_t start, size_t end) {
     scan->copied += end - start;
     if (scan->copied > LARGEST_SKELETON) {
         return LK_FAIL(scan->status, LK_INVALID, "it takes over 2 GiB even without its weights");
+    }
+    if (scan->is_exact && scan->copied > scan->largest) {
+        return LK_FAIL(scan->status, LK_OVERFLOW, "most of it is no weights");
     }
     size_t size;
     for (size_t at = start; scan->out && at < end; at += size) {
@@ -81,6 +88,15 @@ static bool read_field(scanner *scan, size_t at, size_t end, lk_field *field) {
     return true;
 }
 
+/* A parser may refuse a header that is longer than it need be, and a new one would hide that. */
+static bool check_header(const scanner *scan, const lk_field *field) {
+    const size_t tag_size = lk_wire_varint_size((uint64_t)field->number << 3);
+    return !scan->is_exact ||
+           (field->tag_end - field->start == tag_size &&
+            field->body - field->tag_end <= LENGTH_WIDTH) ||
+           LK_FAIL(scan->status, LK_INVALID, "a header is padded at byte %zu", field->start);
+}
+
 static bool put_stub(scanner *scan, const lk_field *data) {
     const uint64_t words[] = {data->number, data->body, data->value};
     uint8_t bytes[sizeof words];
@@ -112,7 +128,7 @@ static bool scan_tensor(scanner *scan, size_t start, size_t end) {
     if (pieces != 1 || data.type != LK_WIRE_BYTES || data.value < scan->smallest) {
         return copy(scan, start, end);
     }
-    return copy(scan, start, data.start) && (!scan->out || put_stub(scan, &data)) &&
+    return check_header(scan, &data) && copy(scan, start, data.start) && (!scan->out || put_stub(scan, &data)) &&
            copy(scan, data.end, end);
 }
 
@@ -134,12 +150,21 @@ static bool scan_message(scanner *scan, lk_onnx_message kind, size_t start, size
     if (kind == LK_ONNX_TENSOR) {
         return scan_tensor(scan, start, end);
     }
+    if (kind == LK_ONNX_SPARSE && scan->is_exact) {
+        return copy(scan, start, end);
+    }
     lk_field field;
+    size_t single_tensors = 0;
     for (size_t at = start; at < end; at = field.end) {
         if (!read_field(scan, at, end, &field)) {
             return false;
         }
         const lk_onnx_message child = lk_onnx_child(kind, &field);
+        /* A parser merges two of these, and would merge a stub with the other's numbers. */
+        single_tensors += kind == LK_ONNX_ATTRIBUTE && field.number == ATTRIBUTE_TENSOR;
+        if (single_tensors > 1 && scan->is_exact) {
+            return LK_FAIL(scan->status, LK_INVALID, "a tensor is in two pieces at byte %zu", at);
+        }
         if (!copy(scan, at, child == LK_ONNX_OTHER ? field.end : field.tag_end)) {
             return false;
         }
@@ -147,7 +172,8 @@ static bool scan_message(scanner *scan, lk_onnx_message kind, size_t start, size
             continue;
         }
         const size_t slot = scan->out ? scan->out->size : 0;
-        if ((scan->out && !lk_buffer_append(scan->out, BLANK, sizeof BLANK, scan->status)) ||
+        if (!check_header(scan, &field) ||
+            (scan->out && !lk_buffer_append(scan->out, BLANK, sizeof BLANK, scan->status)) ||
             !scan_message(scan, child, field.body, field.end, depth + 1)) {
             return false;
         }
@@ -158,18 +184,36 @@ static bool scan_message(scanner *scan, lk_onnx_message kind, size_t start, size
     return true;
 }
 
+static bool scan_model(scanner *scan, lk_buffer *skeleton) {
+    /* A skeleton that is too long is refused before it takes any memory. */
+    if (scan->file_size > scan->largest &&
+        !scan_message(scan, LK_ONNX_MODEL, 0, scan->file_size, 0)) {
+        return false;
+    }
+    scan->out = skeleton;
+    scan->copied = 0;
+    return scan_message(scan, LK_ONNX_MODEL, 0, scan->file_size, 0);
+}
+
 bool lk_onnx_scan(int file, size_t file_size, const uint8_t marker[LK_MARKER_SIZE], size_t smallest,
                   lk_buffer *skeleton, lk_status *status) {
     scanner scan = {.file = file,
                     .file_size = file_size,
                     .marker = marker,
                     .smallest = smallest,
+                    .largest = LARGEST_SKELETON,
                     .status = status};
-    /* A skeleton that is too long is refused before it takes any memory. */
-    if (file_size > LARGEST_SKELETON && !scan_message(&scan, LK_ONNX_MODEL, 0, file_size, 0)) {
-        return false;
-    }
-    scan.out = skeleton;
-    scan.copied = 0;
-    return scan_message(&scan, LK_ONNX_MODEL, 0, file_size, 0);
+    return scan_model(&scan, skeleton);
+}
+
+bool lk_onnx_scan_exactly(int file, size_t file_size, const uint8_t marker[LK_MARKER_SIZE],
+                          size_t smallest, size_t largest, lk_buffer *skeleton, lk_status *status) {
+    scanner scan = {.file = file,
+                    .file_size = file_size,
+                    .marker = marker,
+                    .smallest = smallest,
+                    .largest = lk_min(largest, LARGEST_SKELETON),
+                    .is_exact = true,
+                    .status = status};
+    return scan_model(&scan, skeleton);
 }

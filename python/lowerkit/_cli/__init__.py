@@ -38,5 +38,5 @@ def _parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     words, rest = run.split(list(sys.argv[1:] if argv is None else argv))
     options = _parser().parse_args(words)
-    options.script_arguments = rest
+    options.own_words, options.program_words = words, rest
     return int(options.handle(options))

@@ -1,4 +1,4 @@
-"""Runs a script or a module as `python` would, in this process."""
+"""Runs a script, a module or code as `python` would, in this process."""
 
 import builtins
 import importlib.machinery
@@ -8,9 +8,12 @@ import os
 import pkgutil
 import runpy
 import sys
+import warnings
 from collections.abc import Callable
 from importlib.util import MAGIC_NUMBER
-from types import ModuleType, TracebackType
+from types import CodeType, ModuleType, TracebackType
+
+from lowerkit._cli.programs import Program, why_not_python
 
 _PYC_HEADER_BYTES = 16
 
@@ -71,6 +74,39 @@ def run_module(name: str, args: list[str]) -> int:
     return _run_as_main(name, set_argv=True)
 
 
+def _run_code(code: str, args: list[str]) -> int:
+    main = _become_main(["-c", *args], "")
+    vars(main).update(__loader__=importlib.machinery.BuiltinImporter)
+    return _run_source(code, "<string>", main)
+
+
+def _run_stdin(name: str, args: list[str]) -> int:
+    main = _become_main([name, *args], "")
+    loader = importlib.machinery.BuiltinImporter
+    vars(main).update(__file__="<stdin>", __cached__=None, __loader__=loader)
+    return _run_source(sys.stdin.buffer.read() if sys.stdin else b"", "<stdin>", main)
+
+
+def _compiled(source: str | bytes, filename: str) -> CodeType:
+    if isinstance(source, bytes) and source.startswith(MAGIC_NUMBER):
+        code: CodeType = marshal.loads(source[_PYC_HEADER_BYTES:])
+        return code
+    return compile(source, filename, "exec", dont_inherit=True)
+
+
+def _run_source(source: str | bytes, filename: str, main: ModuleType) -> int:
+    return _report_uncaught(lambda: exec(_compiled(source, filename), vars(main)))
+
+
+def _is_python(content: bytes, path: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            _compiled(content, path)
+    except (SyntaxError, ValueError):
+        return False
+    return True
+
+
 def run_script(script: str, args: list[str]) -> int:
     path = os.path.join(os.getcwd(), script)
     if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
@@ -84,15 +120,16 @@ def run_script(script: str, args: list[str]) -> int:
     except OSError as error:
         print(f"lowerkit: can't open file {path!r}: {error.strerror}", file=sys.stderr)
         return 2
+    # Python runs a file whatever its first line says, so that alone refuses nothing.
+    if (reason := why_not_python(script, content)) and not _is_python(content, path):
+        print(f"lowerkit: {reason}", file=sys.stderr)
+        return 2
     main = _become_main([script, *args], os.path.dirname(os.path.realpath(path)))
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     vars(main).update(__file__=path, __cached__=None, __loader__=loader)
+    return _run_source(content, path, main)
 
-    def run() -> None:
-        if content.startswith(MAGIC_NUMBER):
-            code = marshal.loads(content[_PYC_HEADER_BYTES:])
-        else:
-            code = compile(content, path, "exec", dont_inherit=True)
-        exec(code, vars(main))
 
-    return _report_uncaught(run)
+def run(program: Program) -> int:
+    runners = {"script": run_script, "-m": run_module, "-c": _run_code, "-": _run_stdin}
+    return runners[program.kind](program.name, program.arguments)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import lowerkit
-from lowerkit._cli import file_commands, launcher
+from lowerkit._cli import file_commands, handover, launcher, programs
 from lowerkit._hooks import TARGETS, WATCHING
 from lowerkit._patching import switches
 from lowerkit._wording import as_line, counted, say
@@ -21,7 +21,7 @@ _FLAGS_WITH_A_VALUE = ("--only", "--also")
 
 
 def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
-    if not any(host in sys.modules for host in ("torch", "onnxruntime")):
+    if not any(host in sys.modules for host in ("torch", "onnx", "onnxruntime")):
         return "this process imported neither torch nor onnxruntime"
     causes = ["this process finished no export that lowerkit serves"]
     usual = (name for name in statuses if not TARGETS[name].needs_naming)
@@ -105,22 +105,26 @@ def _start_timing() -> None:
 
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
-    """Cuts a command line after the name of the script or module that `lowerkit run` starts.
+    """Cuts a command line before the program that `lowerkit run` starts.
 
-    What follows is the script's. argparse must not see it, since it drops a `--` and reads flags.
+    argparse must not see the program's words, since it drops a `--` and reads flags.
     """
     if words[:1] != ["run"]:
         return words, []
-    for end, (before, word) in enumerate(itertools.pairwise(words), 2):
+    for start, (before, word) in enumerate(itertools.pairwise(words), 1):
         is_name = not word.startswith("-") and before not in _FLAGS_WITH_A_VALUE
-        if is_name or before == "--" or (word.startswith("-m") and word != "-m"):
-            return words[:end], words[end:]
+        if is_name or word in ("-", "--") or word.startswith(("-m", "-c")):
+            return words[:start], words[start:]
     return words, []
 
 
 def _run(options: argparse.Namespace) -> int:
-    if options.script is None and options.module is None:
-        options.parser.error("give a script, or -m and a module")
+    try:
+        program = programs.find(options.program_words)
+        if handover.is_needed(program):
+            return handover.run(program, options.own_words)
+    except programs.UsageError as error:
+        options.parser.error(str(error))
     if options.verify and not hasattr(os, "fork"):
         options.parser.error("--verify runs stock in a forked process, and this system has no fork")
     if options.no_progress:
@@ -133,18 +137,17 @@ def _run(options: argparse.Namespace) -> int:
         _start_verifying()
     if options.timings:
         _start_timing()
-    if options.module is None:
-        launch = functools.partial(launcher.run_script, options.script, options.script_arguments)
-    else:
-        launch = functools.partial(launcher.run_module, options.module, options.script_arguments)
+    launch = functools.partial(launcher.run, program)
     return _run_checking(launch) if options.check else launch()
 
 
 def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a script with lowerkit patched in",
-        usage="lowerkit run [OPTIONS] (SCRIPT | -m MODULE) [ARGS]",
+        help="run a script or a Python command with lowerkit patched in",
+        usage="lowerkit run [OPTIONS] (SCRIPT | COMMAND | -m MODULE | -c CODE | -) [ARGS]",
+        description="COMMAND is python itself, or a Python program on the path such as "
+        "optimum-cli. With -, the code comes from stdin.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -177,6 +180,4 @@ def add_parser(commands: Any) -> None:
         help="end with each export's seconds by phase, and the calls that each hook served",
     )
     parser.add_argument("--no-progress", action="store_true", help="show no progress")
-    parser.add_argument("-m", dest="module", help="run a module")
-    parser.add_argument("script", nargs="?", help=argparse.SUPPRESS)
     parser.set_defaults(handle=_run, parser=parser)
