@@ -68,10 +68,14 @@ def tosa_splice(
 ) -> tuple[bytes, list[tuple[int, int, int]]]:
     """The skeleton with offsets that suit these sizes, and each stub's (start, end, index)."""
 
-def onnx_scan(descriptor: int, size: int, marker: bytes, smallest: int, /) -> bytes:
+def onnx_scan(
+    descriptor: int, size: int, marker: bytes, smallest: int, largest: int = -1, /
+) -> bytes:
     """The model in a file, with a stub for all numbers that take `smallest` bytes or more.
 
     A stub's raw_data is the marker, then its field's number, offset and size as uint64s.
+    With `largest`, it is an OverflowError to keep more bytes than that, and a ValueError if a
+    parser might read the skeleton in another way than the file.
     """
 
 def opset_host(parts: Mapping[str, object], /) -> object:

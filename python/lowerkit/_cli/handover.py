@@ -54,6 +54,6 @@ def run(program: Program, options: list[str]) -> int:
     """`options` are the words of the command line before the program."""
     _require_lowerkit(program)
     command = [*program.interpreter, "-m", "lowerkit", *options, *program.words]
-    if os.name != "posix":  # where exec does not keep the process
-        return subprocess.call(command)
-    os.execv(command[0], command)
+    if os.name == "posix":  # elsewhere, exec does not keep the process
+        os.execv(command[0], command)
+    return subprocess.call(command)

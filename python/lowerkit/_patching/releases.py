@@ -16,6 +16,7 @@ TESTED: dict[str, dict[str, tuple[str, ...]]] = {
     "onnx": _DEFAULT_EXPORTER,
     "onnx_fixes": _DEFAULT_EXPORTER,
     "exact_attention": _DEFAULT_EXPORTER,
+    "onnx_io": {"onnx": ("1.19.1", "1.21.0", "1.24.0")},
     "opset13": {"torch": _TORCH},
     "onnx_helper": {"onnxruntime": ("1.32.0",)},
     "executorch": {"executorch": _EXECUTORCH[2:]},

@@ -161,6 +161,7 @@ def patch(*targets: str) -> None:
             "export": torch.export.export and run_decompositions.
             "onnx": both ONNX exporters, and saving. It includes "export".
             "onnx_fixes": right models from the default ONNX exporter, where stock is wrong.
+            "onnx_io": onnx.load, onnx.save, check_model and infer_shapes, whoever calls them.
             "opset13": the operators of the `dynamo=False` exporter.
             "onnx_helper": onnxruntime's DynamoOnnxHelper.
             "arm": ExecuTorch's Arm backend and TOSA. It includes "export".

@@ -120,6 +120,11 @@ class Destination:
     def scratch_folder(self) -> contextlib.AbstractContextManager[str]:
         return workspace.scratch_folder(self._space)
 
+    def hidden_folder(self) -> str:
+        """A new folder, from which a file can be renamed into place. Needs `can_rename`."""
+        workspace.make_folder(folder := self._space.new_name())
+        return folder
+
     def spare(self, model_path: str, data_paths: Iterable[str]) -> None:
         """Keeps every write away from the files of this other model."""
         for path in (model_path, *data_paths):

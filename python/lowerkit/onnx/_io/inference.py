@@ -1,0 +1,55 @@
+"""`infer_shapes` and `infer_shapes_path` on a skeleton."""
+
+import contextlib
+import os
+import struct
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lowerkit._weights import stream
+from lowerkit.onnx._file.skeleton import LARGEST_MODEL
+from lowerkit.onnx._io import from_file, from_memory, outline, readers, saving
+from lowerkit.onnx._io.outline import FLOAT_DATA, RAW_DATA, LeftToStockError, NoGainError
+
+# More than the longer lengths around a weight can add to the skeleton.
+_HEADER_BYTES = 512
+
+
+def _unread_apart(found: outline.Outline) -> outline.Outline:
+    is_unread = readers.is_unread_in(found.skeleton)
+    # Stock would encode the integers of another field anew.
+    return found.keep_apart(lambda w: w.field in (RAW_DATA, FLOAT_DATA) and is_unread(w))
+
+
+def infer(stock: Callable[..., Any], model: object, **options: Any) -> Any:
+    found, marker = _unread_apart(from_memory.outline_of(model)), os.urandom(16)
+    for index, weight in enumerate(found.weights):
+        weight.tensor.raw_data = marker + struct.pack("<Q", index)
+    inferred = stock(found.skeleton, **options)
+    size = len(inferred.SerializeToString())
+    for tensor, stub in outline.stubs_in(inferred, marker, len(found.weights)):
+        size += found.weights[struct.unpack("<Q", stub)[0]].put_into(tensor) + _HEADER_BYTES
+    if size > LARGEST_MODEL:
+        raise LeftToStockError(outline.TOO_LARGE)
+    return inferred
+
+
+def infer_path(
+    stock: Callable[..., Any], model_path: object, output_path: object = "", **options: Any
+) -> None:
+    source, target = from_file.as_path(model_path), from_file.as_path(output_path)
+    if source is None or target is None:
+        raise NoGainError("an argument is not a path")
+    with contextlib.ExitStack() as stack:
+        # First, so that the source is read during our turn, and does not count as open elsewhere.
+        place = stack.enter_context(saving.turn_at(target or source))
+        found = _unread_apart(stack.enter_context(from_file.outline_of(source)))
+        stubs = found.mark([weight.payload() for weight in found.weights])
+        before, after = (Path(stack.enter_context(place.scratch_folder()), "m.onnx") for _ in "ab")
+        before.write_bytes(found.skeleton.SerializeToString())
+        stock(before, after, **options)
+        parts = stubs.embed(after.read_bytes())
+        if stream.size_of(parts) > LARGEST_MODEL:
+            raise LeftToStockError(outline.TOO_LARGE)
+        place.write(parts)
