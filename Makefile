@@ -1,7 +1,8 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, or in .venv-clients.
 PYTHON ?= python3
 BIN := .venv/bin
 PY := $(BIN)/python
+CLIENTS_PY := .venv-clients/bin/python
 MINGW := x86_64-w64-mingw32-gcc
 
 C_SOURCES := $(shell find csrc -name '*.c')
@@ -34,7 +35,7 @@ UNSANITIZED := above_4_gib or above_2_gb or leak_no_objects or even_imported or 
 	moves_outside
 
 .PHONY: demo test test-c test-neon test-sanitized test-rounds test-packages portability fuzz
-.PHONY: test-wheel matrix dist lint format bench build clean
+.PHONY: test-wheel matrix clients bench-clients dist lint format bench build clean
 .PRECIOUS: .venv/has-% build/sanitized/%.o build/fuzz/%.o build/replay-% build/fuzzer-%
 
 demo: build $(if $(MODEL),.venv/has-hub)
@@ -98,6 +99,13 @@ test-wheel: .venv/has-test .venv/has-packaging
 matrix: build
 	$(PY) tools/matrix.py $(ARGS)
 
+# optimum's own command, with stock and with lowerkit, on three models from the hub.
+clients: .venv-clients/has-lowerkit
+	$(CLIENTS_PY) -m pytest --noconftest tests/clients $(ARGS)
+
+bench-clients: .venv-clients/has-lowerkit
+	$(CLIENTS_PY) -m benchmarks.clients $(ARGS)
+
 bench: build .venv/has-bench
 	$(PY) -m benchmarks $(ARGS)
 
@@ -144,7 +152,7 @@ format: .venv/has-lint
 	@$(BIN)/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build .venv/has-lowerkit python/lowerkit/*.so
+	rm -rf build .venv*/has-lowerkit python/lowerkit/*.so
 
 $(PY):
 	$(PYTHON) -m venv .venv
@@ -156,6 +164,16 @@ $(PY):
 
 .venv/has-lowerkit: setup.py pyproject.toml $(C_SOURCES) $(C_HEADERS) .venv/has-demo
 	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+.venv-clients/has-optimum: requirements/clients/optimum.txt requirements/torch.txt requirements/demo.txt
+	$(PYTHON) -m venv $(@D)
+	$(CLIENTS_PY) -m pip install --quiet -r requirements/torch.txt
+	$(CLIENTS_PY) -m pip install --quiet -r $<
+	touch $@
+
+.venv-clients/has-lowerkit: setup.py pyproject.toml $(C_SOURCES) $(C_HEADERS) .venv-clients/has-optimum
+	$(CLIENTS_PY) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
 build/lint/%.o: %.c $(C_HEADERS) .clang-tidy | .venv/has-lint

@@ -11,6 +11,7 @@ SUITES = (
     "default_exporter",
     "large_models",
     "opset13",
+    "onnx_io",
     "onnx_edit",
     "arm",
     "nnapi",

@@ -81,7 +81,7 @@ def memory_mb(field: str, process: str = "self") -> float:
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024 / 1e6
 
 
-def _digest(folder: Path, returned: object) -> str:
+def digest_of(folder: Path, returned: object = None) -> str:
     if isinstance(returned, Later):
         returned = returned.to_bytes(returned.result)
     digest = hashlib.sha256(returned if isinstance(returned, bytes) else b"")
@@ -112,7 +112,7 @@ def measure(run: Callable[[Path], object], folder: Path) -> Result:
     seconds = time.perf_counter() - start
     peak = memory_mb("VmHWM") - held if held == held else held
     return Result(
-        seconds, peak, _digest(folder, returned), _counts()[0] - calls, _counts()[1] - fallbacks
+        seconds, peak, digest_of(folder, returned), _counts()[0] - calls, _counts()[1] - fallbacks
     )
 
 

@@ -100,8 +100,8 @@ static PyObject *scan_file(PyObject *module, PyObject *args) {
     Py_ssize_t marker_size;
     Py_ssize_t smallest;
     Py_ssize_t largest = -1;
-    if (!PyArg_ParseTuple(args, "iny#n|n:onnx_scan", &file, &size, &marker, &marker_size,
-                          &smallest, &largest) ||
+    if (!PyArg_ParseTuple(args, "iny#n|n:onnx_scan", &file, &size, &marker, &marker_size, &smallest,
+                          &largest) ||
         !check_marker(marker_size)) {
         return NULL;
     }
@@ -112,8 +112,10 @@ static PyObject *scan_file(PyObject *module, PyObject *args) {
     lk_status status;
     PyThreadState *thread = lk_release_gil_for((size_t)size);
     const uint8_t *bytes = (const uint8_t *)marker;
-    const bool ok = largest < 0 ? lk_onnx_scan(file, (size_t)size, bytes, (size_t)smallest, &skeleton, &status)
-        : lk_onnx_scan_exactly(file, (size_t)size, bytes, (size_t)smallest, (size_t)largest, &skeleton, &status);
+    const bool ok =
+        largest < 0 ? lk_onnx_scan(file, (size_t)size, bytes, (size_t)smallest, &skeleton, &status)
+                    : lk_onnx_scan_exactly(file, (size_t)size, bytes, (size_t)smallest,
+                                           (size_t)largest, &skeleton, &status);
     lk_restore_gil(thread);
     PyObject *answer = ok ? PyBytes_FromStringAndSize(skeleton.data, (Py_ssize_t)skeleton.size)
                           : lk_raise(&status);

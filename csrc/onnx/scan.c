@@ -128,8 +128,8 @@ static bool scan_tensor(scanner *scan, size_t start, size_t end) {
     if (pieces != 1 || data.type != LK_WIRE_BYTES || data.value < scan->smallest) {
         return copy(scan, start, end);
     }
-    return check_header(scan, &data) && copy(scan, start, data.start) && (!scan->out || put_stub(scan, &data)) &&
-           copy(scan, data.end, end);
+    return check_header(scan, &data) && copy(scan, start, data.start) &&
+           (!scan->out || put_stub(scan, &data)) && copy(scan, data.end, end);
 }
 
 static void fill_length(lk_buffer *out, size_t slot) {

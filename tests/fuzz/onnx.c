@@ -99,6 +99,12 @@ static bool check_scan(const lk_buffer *model, size_t smallest) {
               "a model without stubs has changed");
         check_alike(model, &skeleton, (outline){.marker = marker, .source = model});
     }
+    skeleton.size = 0;
+    if (lk_onnx_scan_exactly(fileno(file), model->size, marker, smallest,
+                             model->size - smallest % 2, &skeleton, &status)) {
+        CHECK(ok, "the exact scan took a damaged model");
+        check_alike(model, &skeleton, (outline){.marker = marker, .source = model});
+    }
     release(&copy);
     free(skeleton.data);
     free(marker);

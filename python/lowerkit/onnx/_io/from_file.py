@@ -103,5 +103,7 @@ def load(stock: Callable[..., Any], f: object, format: object = None, **options:
         raise NoGainError("the format is not protobuf")
     with _scanned(None if hasattr(f, "read") else path) as file:
         model = stock(file, format, **options)
-        file.outline_of(model).keep_apart(lambda _: False)
+        # The largest first, while the model is still small and leaves room for their copies.
+        for weight in sorted(file.outline_of(model).weights, key=lambda each: -each.size()):
+            weight.put_into(weight.tensor)
     return model
