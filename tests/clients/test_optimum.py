@@ -1,4 +1,4 @@
-"""`optimum-cli export onnx` writes the same files under `lowerkit run`. `make clients` runs this."""
+"""`optimum-cli export onnx` writes the same files under `lowerkit run`. See `make clients`."""
 
 import hashlib
 import os

@@ -86,10 +86,10 @@ def copy_of(model):
 def outcome(call, model, folder):
     """All that `call(model, folder)` does: its result or error, the model, and the files."""
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    (inner := folder / "inner").mkdir(parents=True)  # old releases write to ".." too
     model = copy_of(model) if isinstance(model, onnx.ModelProto) else model
     try:
-        result = call(model, folder)
+        result = call(model, inner)
     except Exception as error:
         result = type(error), str(error)
     files = {

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import threading
 import tracemalloc
 
@@ -11,6 +12,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import lowerkit
+from lowerkit._collector import collector_paused
 from lowerkit.onnx._io.outline import field_header
 from onnx_io import corpus, kit
 from onnx_io.kit import WIDTH, Case, assert_all_like_stock, assert_like_stock
@@ -58,6 +60,16 @@ def test_python_holds_only_one_weight_at_a_time(tmp_path):
             finally:
                 tracemalloc.stop()
             assert peak < 0.6 * path.stat().st_size, name
+
+
+def test_no_call_keeps_the_weights_alive_until_a_collection(tmp_path):
+    model = kit.plain()
+    tensor = model.graph.initializer[0]
+    with lowerkit.patched("onnx_io"), collector_paused():
+        before = sys.getrefcount(model), sys.getrefcount(tensor)
+        for name, call in corpus.PROTO_CALLS.items():
+            call(model, tmp_path)
+            assert (sys.getrefcount(model), sys.getrefcount(tensor)) == before, name
 
 
 def test_what_the_checker_says_about_a_weight_it_still_says(tmp_path):
@@ -260,7 +272,7 @@ def test_names_that_were_imported_before_are_served_and_given_back():
         from onnx import save
         stock, names = [save], dict(vars(onnx.ModelProto))
         lowerkit.patch()
-        print(save is onnx.save is onnx.save_model is pickle.loads(pickle.dumps(save)), save in stock)
+        print(save is onnx.save is pickle.loads(pickle.dumps(onnx.save_model)), save in stock)
         print("torch" in sys.modules, "lowerkit.onnx._io" in sys.modules)
         lowerkit.unpatch()
         print(save is onnx.save is stock[0], names == dict(vars(onnx.ModelProto)))

@@ -99,10 +99,12 @@ def _run_source(source: str | bytes, filename: str, main: ModuleType) -> int:
 
 
 def _is_python(content: bytes, path: str) -> bool:
+    if path.endswith((".py", ".pyc")):  # its own errors say more than ours would
+        return True
     try:
         with warnings.catch_warnings(action="ignore"):
             _compiled(content, path)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, EOFError):
         return False
     return True
 

@@ -1,5 +1,6 @@
 """Works out which Python code a command line means, and which interpreter it belongs to."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -74,9 +75,10 @@ def _first_line_command(path: str, head: bytes) -> list[str]:
     """The command that the file's `#!` line starts, without `env`. Empty if it has none."""
     text = os.fsdecode(head) if head.startswith(b"#!") and os.name == "posix" else ""
     if through := _THROUGH_SHELL.match(text):
-        first, *flags = shlex.split(through[2])
         folder = os.path.dirname(os.path.realpath(path)) if through["beside"] else ""
-        return [os.path.join(folder, first), *flags]
+        with contextlib.suppress(ValueError):  # then it is some other shell script
+            first, *flags = shlex.split(through[2])
+            return [os.path.join(folder, first), *flags]
     words = text.partition("\n")[0][2:].split()
     if words and os.path.basename(words[0]) == "env":
         return words[2:] if words[1:2] == ["-S"] else words[1:]
