@@ -49,8 +49,8 @@ test-rounds: build .venv/has-test
 	LOWERKIT_TEST_SWEEP=1 LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
 # The long runs of the seeded random tests.
-.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
-sweep: sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
+.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-onnx-io sweep-opset13 sweep-slow
+sweep: sweep-export sweep-fixes sweep-lowering sweep-onnx-io sweep-opset13 sweep-slow
 
 # The single tests that take too long for `make test`.
 sweep-slow: build .venv/has-test .venv/has-hub
@@ -69,6 +69,10 @@ sweep-fixes: build .venv/has-test .venv/has-hub
 sweep-lowering: build .venv/has-test .venv/has-hub .venv/has-sweep
 	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal tests/lowering
 	PYTHONPATH=tests $(PY) -m lowering.shipped $(ARGS)
+
+# onnx's test models and damaged copies, with stock and with lowerkit. ARGS=FOLDER takes others.
+sweep-onnx-io: build .venv/has-test
+	PYTHONPATH=tests $(PY) -m onnx_io.corpus $(ARGS)
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
 sweep-opset13: build .venv/has-test

@@ -280,24 +280,12 @@ def test_names_that_were_imported_before_are_served_and_given_back():
     assert output_of(code).split() == ["True", "False", "False", "False", "True", "True"]
 
 
-def assert_sweep_agrees(count, copies):
-    paths = sorted(corpus.SHIPPED.rglob("*.onnx"))
-    small = [path for path in paths if path.stat().st_size < 2000]
-    counts, differences = corpus.sweep(
-        random.Random(0).sample(small, count) if count else paths, copies
-    )
+def test_some_of_onnxs_test_models_and_damaged_copies():
+    small = [path for path in sorted(corpus.SHIPPED.rglob("*.onnx")) if path.stat().st_size < 2000]
+    counts, differences = corpus.sweep(random.Random(0).sample(small, 3), copies=4)
     assert differences == []
     assert min(counts[f"model_{hook}"] for hook in HOOKS.values()) > counts["models"] / 4
     assert counts["refused by stock's full check"] > counts["models"] / 10
-
-
-def test_some_of_onnxs_test_models_and_damaged_copies():
-    assert_sweep_agrees(3, copies=4)
-
-
-@pytest.mark.sweep
-def test_all_of_onnxs_test_models_and_damaged_copies():
-    assert_sweep_agrees(None, copies=6)
 
 
 @pytest.mark.sweep
