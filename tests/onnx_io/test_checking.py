@@ -178,6 +178,8 @@ ODD_ENDINGS = {
     "a tensor in two pieces": lambda whole: (
         whole + field(7, field(1, field(5, field(5, LARGE), field(5, field(4, bytes(1 << 16))))))
     ),
+    "a part of a float": lambda whole: whole + field(7, field(5, field(4, bytes(1001)))),
+    "a part of an integer": lambda whole: whole + field(7, field(5, field(7, b"\x80" * 1000))),
     "a broken name": lambda whole: whole + field(8, b"\x0a\x05a"),
 }
 

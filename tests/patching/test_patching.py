@@ -27,7 +27,7 @@ def export():
 
 def attributes_of_hosts():
     """Every function and class that the hosts' modules and their classes hold."""
-    hosts = ("torch", "onnxscript", "onnxruntime", "executorch", "dynamo_onnx_helper")
+    hosts = ("torch", "onnx", "executorch", "dynamo_onnx_helper")
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(hosts)]
     modules = [module for module in modules if inspect.ismodule(module)]
     classes = [c for module in modules for c in vars(module).values() if issubclass(type(c), type)]

@@ -16,10 +16,14 @@ from lowerkit.onnx._io.outline import FLOAT_DATA, RAW_DATA, LeftToStockError, No
 _HEADER_BYTES = 512
 
 
+def _survives_parsing(weight: outline.Weight) -> bool:
+    """A parser refuses a part of a float, and integers are encoded anew."""
+    return weight.field == RAW_DATA or (weight.field == FLOAT_DATA and weight.size() % 4 == 0)
+
+
 def _unread_apart(found: outline.Outline) -> outline.Outline:
     is_unread = readers.is_unread_in(found.skeleton)
-    # Stock would encode the integers of another field anew.
-    return found.keep_apart(lambda w: w.field in (RAW_DATA, FLOAT_DATA) and is_unread(w))
+    return found.keep_apart(lambda weight: _survives_parsing(weight) and is_unread(weight))
 
 
 def infer(stock: Callable[..., Any], model: object, **options: Any) -> Any:
