@@ -37,7 +37,8 @@ JOBS = [
     ("BERT-base", "`load`, and `save` with a data file", WITH_DATA, 2),
     ("ResNet-50", "`load`, `check_model` and `save`", ALL_THREE, 3),
     ("100,000 nodes", "`load`, `check_model` and `save`", ALL_THREE, 1),
-    ("10 nodes", "`save` to 1,000 files", MANY, 1000),
+    ("10 nodes", "`save` to 1,000 new files", MANY, 1000),
+    ("10 nodes", "`save` to one file, 1,000 times", MANY.replace("{n}", ""), 1000),
 ]
 
 

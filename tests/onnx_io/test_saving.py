@@ -129,6 +129,13 @@ def test_a_full_disk_leaves_the_old_model(tmp_path):
         assert is_untouched
 
 
+def test_a_full_disk_leaves_no_part_of_a_new_small_model(tmp_path):
+    with served_by("model_save"), file_size_limit(1000):  # noqa: SIM117
+        with pytest.raises(OSError, match=r"model\.onnx"):
+            onnx.save(kit.plain(width=2), tmp_path / "model.onnx")
+    assert os.listdir(tmp_path) == []
+
+
 def test_after_a_full_disk_each_weight_is_in_the_model_or_in_the_data_file(tmp_path):
     model = kit.plain()
     with lowerkit.patched("onnx_io"), file_size_limit(2 << 20):  # noqa: SIM117

@@ -23,7 +23,7 @@ from lowerkit._weights.paths import is_same_file
 from lowerkit._weights.progress import progress_bar
 from lowerkit._weights.workspace import Workspace
 
-__all__ = ["Replacement", "is_overwritten", "is_same_file", "turn", "write_files"]
+__all__ = ["Replacement", "is_overwritten", "is_same_file", "turn", "write_files", "write_new"]
 
 Parts: TypeAlias = Sequence[stream.Part]
 # Finished content: a file in the workspace, or a scratch file where there is no workspace.
@@ -448,3 +448,22 @@ def write_files(contents: Mapping[str, Parts]) -> None:
         for other in others:
             job.add(other, paths.resolved(other), contents[other])
         job.run(contents[path])
+
+
+def write_new(path: str, parts: Parts) -> bool:
+    """Writes a file where there is none, without a turn, which takes longer than a small write.
+
+    False if that has failed, and then nothing is left.
+    """
+    hidden = os.path.join(os.path.dirname(path), f"{workspace.PREFIX}{os.urandom(8).hex()}.tmp")
+    try:
+        with open(hidden, "xb", buffering=0) as file:
+            stream.write(file.fileno(), parts)
+        os.replace(hidden, path)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            os.unlink(hidden)
+        if not isinstance(error, OSError):
+            raise
+        return False
+    return True

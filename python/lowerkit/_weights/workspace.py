@@ -32,7 +32,7 @@ LENT = "data"
 # Says whether a file beside the target depends on the workspace at this path.
 IsNeeded = Callable[[str], bool]
 
-_SINGLE_FILE = re.compile(re.escape(PREFIX) + r"[0-9a-f]{16}\.tmp")  # as release 0.1 leaves them
+_SINGLE_FILE = re.compile(re.escape(PREFIX) + r"[0-9a-f]{16}\.tmp")  # see `files.write_new`
 _LOCK_FILE = "lock"
 # The lock file's size tells the writer's state. Unlike content, a size needs no room on the disk.
 _STARTING, _LOCKED, _WITHOUT_LOCK = 0, 1, 2

@@ -125,14 +125,24 @@ def _copy(source: Any, copy: Any, routes: _Routes, weights: list[Weight]) -> Non
                 new.add().CopyFrom(entry)
 
 
+def _worthwhile_routes(model: ModelProto) -> _Routes:
+    survey = _Survey()
+    routes = survey.routes(model)
+    least = max(outline.SMALLEST_MODEL, survey.nodes * BYTES_PER_NODE)
+    return routes if survey.weight_bytes >= least else {}
+
+
+def has_few_weights(model: ModelProto) -> bool:
+    try:
+        return not _worthwhile_routes(model)
+    except LeftToStockError:
+        return False
+
+
 def outline_of(model: object) -> outline.Outline:
     if type(model) is not ModelProto:
         raise NoGainError("the model is not a ModelProto")
-    survey = _Survey()
-    routes = survey.routes(model)
-    if not routes or survey.weight_bytes < max(
-        outline.SMALLEST_MODEL, survey.nodes * BYTES_PER_NODE
-    ):
+    if not (routes := _worthwhile_routes(model)):
         raise NoGainError
     found = outline.Outline(ModelProto(), [])
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 from onnx import ModelProto, TensorProto, load_model_from_string
 
-from lowerkit._weights import paths, stream
+from lowerkit._weights import files, paths, stream
 from lowerkit.onnx._file.destination import Destination, open_destination
 from lowerkit.onnx._file.skeleton import LARGEST_MODEL
 from lowerkit.onnx._io import from_file, from_memory
@@ -27,18 +27,22 @@ from lowerkit.onnx._io.outline import (
 _PLAIN_NAME = re.compile(r"(?!.*\.\.)\w[^/\\\0]{0,200}", re.DOTALL)
 
 
-@contextlib.contextmanager
-def turn_at(path: str) -> Iterator[Destination]:
+def _require_usual(path: str) -> None:
     """A path that we would refuse is left to stock, which has its own errors, or none."""
     if not os.path.basename(path) or not os.path.isdir(paths.folder_of(path)) or "\0" in path:
         raise NoGainError("the destination is not in a folder")
     is_old = os.path.exists(path)
     if is_old and not os.path.isfile(path):
         raise NoGainError("the destination is not a regular file")
+    if not os.access(path if is_old else paths.folder_of(paths.resolved(path)), os.W_OK):
+        raise NoGainError("the destination cannot be written")
+
+
+@contextlib.contextmanager
+def turn_at(path: str) -> Iterator[Destination]:
+    _require_usual(path)
     with contextlib.ExitStack() as stack:
         try:
-            if not os.access(path if is_old else paths.folder_of(paths.resolved(path)), os.W_OK):
-                raise NoGainError("the destination cannot be written")
             place = stack.enter_context(open_destination(path))
         except (ValueError, OSError):
             raise LeftToStockError("the destination cannot be replaced whole") from None
@@ -138,6 +142,16 @@ class _File:
             (self.name,) = name
 
 
+def _save_new(stock: Callable[..., Any], model: ModelProto, path: str, **options: Any) -> None:
+    def write(content: bytes) -> None:
+        if not files.write_new(path, [content]):
+            with turn_at(path) as place:  # which has other ways, and errors that name the path
+                place.write([content])
+
+    _require_usual(path)
+    stock(model, _File(write, path), **options)
+
+
 def _save_to_path(stock: Callable[..., Any], model: _Model, path: str, **options: Any) -> None:
     with turn_at(path) as place:
         data_files = NewDataFiles(place)
@@ -170,7 +184,12 @@ def save(stock: Callable[..., Any], proto: object, f: Any, **options: Any) -> No
         raise NoGainError("the format is not protobuf")
     if not isinstance(proto, bytes) and type(proto) is not ModelProto:
         raise NoGainError("the model is not a ModelProto")
-    model = _Model(load_model_from_string(proto) if isinstance(proto, bytes) else proto)
+    whole = load_model_from_string(proto) if isinstance(proto, bytes) else proto
+    is_one_file = not options.get("save_as_external_data")
+    if path and is_one_file and not os.path.lexists(path) and from_memory.has_few_weights(whole):
+        _save_new(stock, whole, path, **options)
+        return
+    model = _Model(whole)
     if path is not None:
         _save_to_path(stock, model, path, **options)
     else:
