@@ -15,17 +15,14 @@ JOBS = {
 }
 OFFLINE = os.environ.get("HF_HUB_OFFLINE", "0")
 COMMAND = Path(sys.executable).with_name("optimum-cli")
-IMPORTS = (
-    "import optimum.exporters.onnx.__main__, optimum.exporters.onnx.model_configs, onnxruntime"
-)
-# What optimum does besides exporting: it holds the model, and opens its largest file to run it.
-FLOOR = f"""
-{IMPORTS}, sys, torch
-from optimum.exporters.tasks import TasksManager
-model = TasksManager.get_model_from_task(sys.argv[1], sys.argv[2], library_name="transformers")
+# What optimum needs besides exporting: its imports, the model, and a session on its largest file.
+FLOOR = """
+import optimum.exporters.onnx.__main__, optimum.exporters.onnx.model_configs
+import sys, onnxruntime, transformers
+model = transformers.AutoModel.from_pretrained(sys.argv[1])
 for weight in model.parameters():
     weight.detach().sum()
-onnxruntime.InferenceSession(sys.argv[3])
+onnxruntime.InferenceSession(sys.argv[2])
 """
 
 
@@ -39,6 +36,8 @@ def export(name: str, folder: object) -> list[object]:
         model,
         "--task",
         task,
+        "--framework",
+        "pt",
         "--library-name",
         "transformers",
         folder,
@@ -51,7 +50,7 @@ def row(name: str, rounds: int) -> list[str]:
         processes.python("-m", "lowerkit", "run", *export(name, folder))  # downloads the model
         os.environ["HF_HUB_OFFLINE"] = "1"  # the hub's answers are not to be timed
         largest = max(Path(folder).glob("*.onnx"), key=os.path.getsize)
-        floor = commands.alone(["-c", FLOOR, *JOBS[name], largest], rounds=1)
+        floor = commands.alone(["-c", FLOOR, JOBS[name][0], largest], rounds=1)
     return [name, *commands.comparison(lambda folder: export(name, folder), rounds), *floor]
 
 
