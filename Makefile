@@ -1,7 +1,8 @@
-# Every target sets up what it needs in .venv.
+# Every target sets up what it needs in .venv, or in .venv-clients.
 PYTHON ?= python3
 BIN := .venv/bin
 PY := $(BIN)/python
+CLIENTS_PY := .venv-clients/bin/python
 MINGW := x86_64-w64-mingw32-gcc
 
 C_SOURCES := $(shell find csrc -name '*.c')
@@ -34,7 +35,7 @@ UNSANITIZED := above_4_gib or above_2_gb or leak_no_objects or even_imported or 
 	moves_outside
 
 .PHONY: demo test test-c test-neon test-sanitized test-rounds test-packages portability fuzz
-.PHONY: test-wheel matrix fingerprints dist lint format bench build clean
+.PHONY: test-wheel matrix fingerprints clients bench-clients dist lint format bench build clean
 .PRECIOUS: .venv/has-% build/sanitized/%.o build/fuzz/%.o build/replay-% build/fuzzer-%
 
 demo: build $(if $(MODEL),.venv/has-hub)
@@ -48,8 +49,8 @@ test-rounds: build .venv/has-test
 	LOWERKIT_TEST_SWEEP=1 LOWERKIT_TEST_ROUNDS=1000 $(PY) -m pytest tests/hardening/test_rounds.py $(ARGS)
 
 # The long runs of the seeded random tests.
-.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
-sweep: sweep-export sweep-fixes sweep-lowering sweep-opset13 sweep-slow
+.PHONY: sweep sweep-export sweep-fixes sweep-lowering sweep-onnx-io sweep-opset13 sweep-slow
+sweep: sweep-export sweep-fixes sweep-lowering sweep-onnx-io sweep-opset13 sweep-slow
 
 # The single tests that take too long for `make test`.
 sweep-slow: build .venv/has-test .venv/has-hub
@@ -68,6 +69,10 @@ sweep-fixes: build .venv/has-test .venv/has-hub
 sweep-lowering: build .venv/has-test .venv/has-hub .venv/has-sweep
 	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest -n 2 --dist worksteal tests/lowering
 	PYTHONPATH=tests $(PY) -m lowering.shipped $(ARGS)
+
+# onnx's test models and damaged copies, with stock and with lowerkit. ARGS=FOLDER takes others.
+sweep-onnx-io: build .venv/has-test
+	PYTHONPATH=tests $(PY) -m onnx_io.corpus $(ARGS)
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
 sweep-opset13: build .venv/has-test
@@ -101,6 +106,13 @@ matrix: build
 # How another environment's hosts differ where a hook checks them. ARGS is the path of its python.
 fingerprints: build .venv/has-test
 	@$(PY) tools/fingerprints.py $(ARGS)
+
+# optimum's own command, with stock and with lowerkit, on three models from the hub.
+clients: .venv-clients/has-lowerkit
+	$(CLIENTS_PY) -m pytest --noconftest tests/clients $(ARGS)
+
+bench-clients: .venv-clients/has-lowerkit
+	$(CLIENTS_PY) -m benchmarks.clients $(ARGS)
 
 bench: build .venv/has-bench
 	$(PY) -m benchmarks $(ARGS)
@@ -148,7 +160,7 @@ format: .venv/has-lint
 	@$(BIN)/clang-format -i $(C_FILES)
 
 clean:
-	rm -rf build .venv/has-lowerkit python/lowerkit/*.so
+	rm -rf build .venv*/has-lowerkit python/lowerkit/*.so
 
 $(PY):
 	$(PYTHON) -m venv .venv
@@ -160,6 +172,16 @@ $(PY):
 
 .venv/has-lowerkit: setup.py pyproject.toml $(C_SOURCES) $(C_HEADERS) .venv/has-demo
 	$(PY) -m pip install --quiet --no-build-isolation --no-deps --editable .
+	touch $@
+
+.venv-clients/has-optimum: requirements/clients/optimum.txt requirements/torch.txt requirements/demo.txt
+	$(PYTHON) -m venv $(@D)
+	$(CLIENTS_PY) -m pip install --quiet -r requirements/torch.txt
+	$(CLIENTS_PY) -m pip install --quiet -r $<
+	touch $@
+
+.venv-clients/has-lowerkit: setup.py pyproject.toml $(C_SOURCES) $(C_HEADERS) .venv-clients/has-optimum
+	$(CLIENTS_PY) -m pip install --quiet --no-build-isolation --no-deps --editable .
 	touch $@
 
 build/lint/%.o: %.c $(C_HEADERS) .clang-tidy | .venv/has-lint
