@@ -50,6 +50,7 @@ _SCRIPT = "torch.onnx._internal.torchscript_exporter"
 _FX_PASSES = "torch.onnx._internal.fx.passes"
 _FOLDER = "onnxscript.optimizer._constant_folding"
 _CONVERTER = "onnxscript.version_converter._version_converter"
+_NORM_RULES = "onnxscript.rewriter.rules.common._fuse_batchnorm"
 _IR_PASSES = "onnx_ir.passes.common"
 _IR = "onnx-ir 1.2"
 _MENDED = f"torch 2.13, onnxscript 0.7.2, {_IR}"
@@ -96,6 +97,7 @@ HOOKS = [
     Hook("torch_onnx.node_metadata", f"{_DEFAULT}._core", "onnx", "torch 2.13"),
     Hook("onnxscript.rule_filter", "onnxscript.rewriter._rewrite_rule", "onnx"),
     Hook("onnxscript.repeated_folds", _FOLDER, "onnx", f"onnxscript 0.7.2, {_IR}"),
+    Hook("onnxscript.batch_norm_weights", _NORM_RULES, "onnx", f"onnxscript 0.7.2, {_IR}"),
     Hook("onnxscript.opset_conversion", _CONVERTER, "onnx", f"onnxscript 0.7.2, {_IR}"),
     Hook("onnx_ir.operator_signatures", "onnx_ir", "onnx", _IR),
     Hook("onnx_ir.graph_bytes", "onnx_ir", "onnx", _IR),
@@ -115,6 +117,8 @@ HOOKS = [
     Hook("torchscript.torchscript_phases", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_inference", f"{_SCRIPT}.utils", "onnx"),
     Hook("torchscript.torchscript_equal_weights", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_batch_norms", f"{_SCRIPT}.utils", "onnx"),
+    Hook("torchscript.torchscript_activations", f"{_SCRIPT}.utils", "onnx", "torch 2.13"),
     Hook("torchscript.torchscript_stacks", f"{_SCRIPT}.utils", f"onnx opset13 {WATCHING}"),
     Hook("torchscript.opset13_rules", "torch.onnx", "opset13"),
     Hook("torchscript.opset13_vector_norm", "torch.onnx", "opset13"),

@@ -12,11 +12,14 @@ _SAMPLE_SIZE = 32
 _CHUNK_BYTES = 1 << 16
 
 
+def spots(size: int) -> NDArray[np.int64]:
+    """Where to take samples. They step by the golden ratio, so they line up with no shape's rows."""
+    return (np.arange(min(size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * size).astype(np.int64)
+
+
 def sample(array: NDArray[Any]) -> Hashable:
     """A few of the array's values, as a key. Arrays with equal values or bits have equal keys."""
-    # Steps by the golden ratio, so that the samples do not line up with any shape's rows.
-    spots = (np.arange(min(array.size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * array.size).astype(int)
-    values = np.asarray(array.flat[spots])
+    values = np.asarray(array.flat[spots(array.size)])
     with np.errstate(invalid="ignore"):
         values[values == 0] = 0  # -0.0 equals 0.0
     return values.tobytes()

@@ -17,15 +17,20 @@ Stock = Callable[..., Any]
 Serve = Callable[..., Any]
 
 
-def is_called_from(code: CodeType) -> bool:
-    """Whether the host's function with this code made the call that a hook is serving."""
+def is_called_from(*codes: CodeType) -> bool:
+    """Whether the host's function with the first code made the call that a hook is serving, and
+    that with each further code called the one before."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_globals.get("__name__", "").startswith("lowerkit._hooks.")
-        or frame.f_code.co_name == STAND_IN
-    ):
+    for code in codes:
+        while frame is not None and (
+            frame.f_globals.get("__name__", "").startswith("lowerkit._hooks.")
+            or frame.f_code.co_name == STAND_IN
+        ):
+            frame = frame.f_back
+        if frame is None or frame.f_code is not code:
+            return False
         frame = frame.f_back
-    return frame is not None and frame.f_code is code
+    return True
 
 
 class Patch:

@@ -1,6 +1,5 @@
 """Streams the weights of a `dynamo=False` export, and runs it inside the export scope."""
 
-import contextvars
 import inspect
 import os
 from types import ModuleType
@@ -21,10 +20,7 @@ from lowerkit._hooks.contract import (
     setting,
 )
 from lowerkit.onnx._file.skeleton import Stubs
-from lowerkit.onnx._torchscript import weight_steps
-
-# The stubs of the TorchScript export that this thread is in, if we are serving it.
-_stubs: contextvars.ContextVar[Stubs | None] = contextvars.ContextVar("stubs", default=None)
+from lowerkit.onnx._torchscript import batch_norms, weight_steps
 
 # These see the serialized model, so another library's version of them needs the real weights.
 _MODEL_READERS = ("_add_onnxscript_fn", "_export_file")
@@ -47,12 +43,12 @@ def install(host: ModuleType, patch: Patch) -> None:
     export_code = inspect.unwrap(host._export).__code__
 
     def encode(stock: Stock, graph: Any, *args: Any, **kwargs: Any) -> Any:
-        stock, stubs = as_if_direct(stock), _stubs.get()
+        stock, export = as_if_direct(stock), weight_steps.this_export.get()
         # A custom symbolic may encode a graph of its own.
-        if stubs is None or not args or not is_called_from(export_code):
+        if export is None or not args or not is_called_from(export_code):
             return stock(graph, *args, **kwargs)
-        with weight_steps.stubbed_constants(stubs, graph):
-            return stock(graph, weight_steps.stub_params(stubs, args[0]), *args[1:], **kwargs)
+        with weight_steps.stubbed_constants(export.stubs, graph):
+            return stock(graph, weight_steps.stub_params(export, args[0]), *args[1:], **kwargs)
 
     def export(stock: Stock, model: Any, args: Any, f: Any, *options: Any, **named: Any) -> Any:
         stock = as_if_direct(stock)
@@ -65,7 +61,8 @@ def install(host: ModuleType, patch: Patch) -> None:
         filler = weight_steps.Filler(
             stubs, os.fsdecode(f) if isinstance(f, str | os.PathLike) else f
         )
-        with export_lock(), export_scope(), setting(_stubs, stubs):
+        ours = weight_steps.Export(stubs, batch_norms.Folds())
+        with export_lock(), export_scope(), setting(weight_steps.this_export, ours):
             outputs = stock(model, args, filler, *options, **named)
         patch.count_call()
         return outputs

@@ -1,9 +1,11 @@
 """Reads each kind of onnx_ir tensor as segments, without a full copy where its class allows."""
 
+import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
@@ -13,13 +15,42 @@ from lowerkit._weights import stream, torch_memory
 from lowerkit.errors import UnreadableTensorError
 
 # Exact classes only: a subclass may have bytes of its own making.
-_TORCH_CLASSES = (_core.TorchTensor, tensor_adapters.TorchTensor)
+TORCH_CLASSES = (_core.TorchTensor, tensor_adapters.TorchTensor)
+
+
+class ComputedTensor(ir.Tensor):  # type: ignore[misc]
+    """Takes no memory until someone asks for its array, which it then keeps, as they may edit it."""
+
+    def __init__(
+        self, fetch: Callable[[], Iterator[stream.Segment]], dtype: Any, dims: Sequence[int]
+    ) -> None:
+        super().__init__(self, dtype, shape=ir.Shape(dims))  # any array-like object will do
+        del self._raw
+        self._fetch = fetch
+
+    @functools.cached_property
+    def _raw(self) -> Any:
+        return np.frombuffer(bytearray(self.tobytes()), self.dtype.numpy()).reshape(self.shape.dims)
+
+    def segments(self) -> Iterator[stream.Segment]:
+        return iter([self._raw]) if "_raw" in vars(self) else self._fetch()
+
+    def tobytes(self) -> bytes:
+        return stream.join([stream.Payload(self.name, self.nbytes, self.segments)])
+
+    def tofile(self, file: stream.Writable) -> None:
+        stream.write(file, self.segments())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle is a plain tensor."""
+        labels = {slot: getattr(self, slot) for slot in ir.Tensor.__base__.__slots__}
+        return ir.Tensor, (self._raw, self.dtype), (None, labels)
 
 
 def _require_readable(name: str, tensor: Any) -> None:
     if type(tensor) is ir.ExternalTensor and not tensor.valid():
         raise ValueError(f"cannot save the weight {name!r}: its data file has been overwritten")
-    if type(tensor) in _TORCH_CLASSES and (reason := torch_memory.why_unreadable(tensor.raw)):
+    if type(tensor) in TORCH_CLASSES and (reason := torch_memory.why_unreadable(tensor.raw)):
         raise UnreadableTensorError(
             f"cannot save the weight {name!r}: {reason}. Give the program real weights with "
             "apply_weights(), or save it with include_initializers=False"
@@ -58,8 +89,9 @@ def _from_file(name: str, tensor: Any) -> Iterator[stream.Segment]:
 
 
 _READERS: dict[type, Callable[[str, Any], Iterator[stream.Segment]]] = {
-    **dict.fromkeys(_TORCH_CLASSES, _from_torch),
+    **dict.fromkeys(TORCH_CLASSES, _from_torch),
     ir.Tensor: _from_array,
+    ComputedTensor: lambda _, tensor: tensor.segments(),
     ir.PackedTensor: _from_packed,
     ir.LazyTensor: _from_lazy,
     ir.ExternalTensor: _from_file,

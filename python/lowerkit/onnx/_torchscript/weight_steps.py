@@ -2,14 +2,16 @@
 
 import collections
 import contextlib
+import contextvars
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lowerkit._weights import duplicates, stream, torch_memory
 from lowerkit.errors import UnreadableTensorError
 from lowerkit.onnx._file.skeleton import MOST_SIZES, Stubs
+from lowerkit.onnx._torchscript.batch_norms import Folds, Scaled
 from lowerkit.onnx._torchscript.weight_reach import inert_weights
 
 # Stock copies a tensor of this many elements sooner than we could stand in for it. It is also the
@@ -17,6 +19,15 @@ from lowerkit.onnx._torchscript.weight_reach import inert_weights
 SMALL_TENSOR = 1024
 
 Params = dict[str, Any]
+
+
+class Export(NamedTuple):
+    stubs: Stubs
+    folds: Folds
+
+
+# The export that this thread is in, if its weights are streamed.
+this_export: contextvars.ContextVar[Export | None] = contextvars.ContextVar("export", default=None)
 
 
 def _is_large(value: object) -> bool:
@@ -63,19 +74,25 @@ def deduplicate(stock: Callable[..., Params], graph: Any, params: Params, traini
     return stock(graph, rest, training) | {name: params[name] for name in unique}
 
 
-def _stand_in(stubs: Stubs, name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _stand_in(
+    stubs: Stubs, name: str, tensor: torch.Tensor, scaled: Scaled | None = None
+) -> torch.Tensor:
     if reason := torch_memory.why_unreadable(tensor):
         raise UnreadableTensorError(f"cannot export the weight {name!r}: {reason}")
     may_be_sizes = tensor.dtype is torch.int64 and tensor.ndim == 1 and len(tensor) <= MOST_SIZES
     if may_be_sizes or not _is_large(tensor):
         # Stock writes a tensor's memory as it lies, and so drops a lazy sign.
         return tensor.resolve_neg().resolve_conj()
-    payload = stream.Payload(name, tensor.nbytes, lambda: torch_memory.in_pieces(tensor))
+    fetch = scaled.pieces if scaled else lambda: torch_memory.in_pieces(tensor)
+    payload = stream.Payload(name, tensor.nbytes, fetch)
     return torch.frombuffer(bytearray(stubs.add(payload, tensor.shape)), dtype=tensor.dtype)
 
 
-def stub_params(stubs: Stubs, params: Params) -> Params:
-    return {name: _stand_in(stubs, name, tensor) for name, tensor in params.items()}
+def stub_params(export: Export, params: Params) -> Params:
+    return {
+        name: _stand_in(export.stubs, name, tensor, export.folds.behind(tensor))
+        for name, tensor in params.items()
+    }
 
 
 @contextlib.contextmanager
