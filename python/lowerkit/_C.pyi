@@ -155,6 +155,9 @@ def ir_node_key(host: object, most: int, node: Any, symbols: dict[Any, Any], /) 
     It has the data of each constant input of up to `most` elements, and no names.
     """
 
+def ir_initializer(host: object, value: Any, array: Any, is_input: bool, /) -> bytes | None:
+    """The fields of a GraphProto for an initializer that has this array's values."""
+
 def ir_value_info(host: object, value: Any, /) -> bytes | None:
     """A ValueInfoProto."""
 

@@ -6,6 +6,7 @@ import types
 
 import ml_dtypes
 import numpy as np
+import onnx_ir
 import onnx_ir as ir
 import pytest
 import torch
@@ -274,11 +275,13 @@ def test_stacking_and_flattening():
 
 def test_encoding_onnx_nodes():
     nodes = tuple(random_model(0).graph)
-    watched = [*nodes, *(value for node in nodes for value in node.outputs)]
+    weight = onnx_ir.Value(name="w", const_value=onnx_ir.tensor([1.0, 2.0]))
+    watched = [weight, *nodes, *(value for node in nodes for value in node.outputs)]
 
     def encode():
         keys = [_C.ir_node_key(IR_HOST, 20, node, {}) for node in nodes[:4]]
-        return keys, _C.ir_graph_nodes(IR_HOST, nodes, 0)
+        initializer = _C.ir_initializer(IR_HOST, weight, weight.const_value.numpy(), False)
+        return keys, initializer, _C.ir_graph_nodes(IR_HOST, nodes, 0)
 
     assert_withstands([MEMORY], encode, watched=watched)
 

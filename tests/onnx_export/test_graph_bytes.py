@@ -7,11 +7,14 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
+from torch.onnx._internal.exporter._core import TorchTensor
 
 from lowerkit import _C
 from lowerkit.onnx._dynamo.ir_objects import HOST
+from lowerkit.onnx._dynamo.ir_payloads import tiny_array
 from onnx_export import kit
 from onnx_export.random_graphs import FLOAT, Builder, random_model
+from support import listing
 
 pytestmark = kit.needs_new_hosts
 Kind = ir.AttributeType
@@ -95,6 +98,73 @@ def test_a_node(case):
     assert (stop == 4 and isinstance(result, bytes)) if case in PLAIN else stop == 1
 
 
+def weight(tensor=None, **options):
+    tensor = ir.tensor(GRID, name="stale") if tensor is None else tensor
+    options = {"type": ir.TensorType(tensor.dtype), "shape": tensor.shape} | options
+    return ir.Value(name="w", const_value=tensor, **options)
+
+
+def annotated():
+    value = weight()
+    value.meta["quant_parameter_tensor_names"] = {"S": "s"}
+    return value
+
+
+PLAIN_WEIGHTS = {
+    "array": weight,
+    "undescribed": lambda: weight(type=None, shape=None),
+    "with metadata": lambda: weight(metadata_props={"b": "1", "a": "2"}, doc_string="d"),
+    "scalar": lambda: weight(TorchTensor(torch.tensor(True))),
+    "parameter": lambda: weight(TorchTensor(torch.nn.Parameter(torch.randn(3)))),
+    "strided bfloat16": lambda: weight(TorchTensor(torch.randn(4, 6).bfloat16()[1:, ::2].T)),
+    "complex": lambda: weight(TorchTensor(torch.randn(2, dtype=torch.complex64))),
+}
+RARE_WEIGHTS = {
+    "large": lambda: weight(ir.tensor(np.arange(100))),
+    "transposed": lambda: weight(ir.tensor(GRID.T)),
+    "packed": lambda: weight(ir.tensor(GRID.astype(ml_dtypes.int4))),
+    "of another shape": lambda: weight(ir.Tensor(GRID, shape=ir.Shape([6]))),
+    "described": lambda: weight(ir.tensor(GRID, doc_string="d")),
+    "text": lambda: weight(ir.tensor(["a"])),
+    "meta": lambda: weight(TorchTensor(torch.ones(0, device="meta"))),
+    "annotated": annotated,
+}
+
+
+@pytest.mark.parametrize("case", [*PLAIN_WEIGHTS, *RARE_WEIGHTS])
+@pytest.mark.parametrize("role", [None, "inputs", "outputs"])
+def test_an_initializer(case, role):
+    def build():
+        torch.manual_seed(0)
+        values = [ir.Value(name=name, const_value=ir.tensor(GRID)) for name in "az"]
+        values.insert(1, (PLAIN_WEIGHTS | RARE_WEIGHTS)[case]())
+        model = with_a_changed_node(PLAIN["axes"])
+        model.graph.initializers.update({value.name: value for value in values})
+        if role:
+            getattr(model.graph, role).append(values[1])
+        return model
+
+    kit.same_as_stock(lambda: ir.to_proto(build()), "graph_bytes", may_raise=True)
+    value = build().graph.initializers["w"]
+    fields = _C.ir_initializer(HOST, value, tiny_array(value.const_value), role == "inputs")
+    assert (fields is not None) == (case in PLAIN_WEIGHTS)
+
+
+@pytest.mark.parametrize("external_data", [False, True])
+def test_saving_many_tiny_initializers_among_larger_ones(tmp_path, external_data):
+    builder = Builder(3)
+    model = builder.finish(builder.add("Neg", builder.input))
+    for index in range(1500):
+        tensor = TorchTensor(torch.randn(63 + index // 600 if index % 700 else 5000))
+        model.graph.register_initializer(ir.Value(name=f"w{index}", const_value=tensor))
+
+    def save():
+        torch.onnx.ONNXProgram(model, None).save(tmp_path / "m.onnx", external_data=external_data)
+        return listing(tmp_path)
+
+    kit.same_as_stock(save, "graph_bytes", "onnx_save")
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_model(seed):
     assert isinstance(compare(random_model(seed)), bytes)
@@ -112,5 +182,6 @@ def test_a_graph_that_takes_several_runs():
 def test_c_declines_what_is_no_whole_node_or_value(thing):
     assert _C.ir_graph_nodes(HOST, (thing,), 0) == (b"", 0)
     assert _C.ir_value_info(HOST, thing) is None
+    assert _C.ir_initializer(HOST, thing, GRID, False) is None
     assert _C.ir_value_key(HOST, thing) is None
     assert _C.ir_node_key(HOST, 20, thing, {}) is None

@@ -222,11 +222,13 @@ static bool has_dims(const Py_buffer *view, PyObject *dims) {
     return ok;
 }
 
-bool lk_ir_put_tensor_data(lk_ir_encoder *encoder, PyObject *tensor) {
-    const lk_ir_host *host = encoder->host;
-    PyObject *raw = lk_is_exactly(tensor, host->Tensor) ? LK_IR_SLOT(encoder, tensor, raw) : NULL;
+static PyObject *own_array(lk_ir_encoder *encoder, PyObject *tensor) {
+    return lk_is_exactly(tensor, encoder->host->Tensor) ? LK_IR_SLOT(encoder, tensor, raw) : NULL;
+}
+
+static bool put_array(lk_ir_encoder *encoder, PyObject *tensor, PyObject *raw) {
     int64_t type = 0;
-    if (!raw || !lk_is_exactly(raw, host->ndarray) ||
+    if (!raw || !lk_is_exactly(raw, encoder->host->ndarray) ||
         !read_integer(LK_IR_SLOT(encoder, tensor, dtype), &type) || type < 1 ||
         type == STRING_ELEMENTS || type > LAST_WHOLE_BYTE_ELEMENTS) {
         return false;
@@ -242,15 +244,20 @@ bool lk_ir_put_tensor_data(lk_ir_encoder *encoder, PyObject *tensor) {
     return ok;
 }
 
+bool lk_ir_put_tensor_data(lk_ir_encoder *encoder, PyObject *tensor) {
+    return put_array(encoder, tensor, own_array(encoder, tensor));
+}
+
 static bool is_empty(PyObject *object) {
     return object == Py_None || (object && PyDict_CheckExact(object) && !PyDict_Size(object));
 }
 
-static bool put_tensor(lk_ir_encoder *encoder, uint32_t field, PyObject *tensor, bool is_key) {
+bool lk_ir_put_tensor(lk_ir_encoder *encoder, uint32_t field, PyObject *tensor, PyObject *array,
+                      bool is_key) {
     size_t start = 0;
     double count;
     return lk_ir_open(encoder, field, &start) && lk_ir_put_tensor_head(encoder, tensor, &count) &&
-           lk_ir_put_tensor_data(encoder, tensor) &&
+           put_array(encoder, tensor, array) &&
            is_empty(lk_ir_hold(encoder, lk_get(tensor, "_doc_string"))) &&
            is_empty(LK_IR_SLOT(encoder, tensor, metadata_props)) &&
            (is_key ||
@@ -272,7 +279,7 @@ static bool put_item(lk_ir_encoder *encoder, int64_t type, PyObject *item, bool 
     case STRINGS:
         return lk_ir_put_text(encoder, field, item);
     case TENSOR:
-        return put_tensor(encoder, field, item, is_key);
+        return lk_ir_put_tensor(encoder, field, item, own_array(encoder, item), is_key);
     default:
         return false;
     }

@@ -66,6 +66,10 @@ bool lk_ir_put_tensor_head(lk_ir_encoder *encoder, PyObject *tensor, double *cou
 /* A TensorProto's raw data, if the tensor is a small and contiguous NumPy array. */
 bool lk_ir_put_tensor_data(lk_ir_encoder *encoder, PyObject *tensor);
 
+/* A whole TensorProto, with the values of a small and contiguous array. A key has no name. */
+bool lk_ir_put_tensor(lk_ir_encoder *encoder, uint32_t field, PyObject *tensor, PyObject *array,
+                      bool is_key);
+
 /* A NodeProto's operator and attributes. A key has no tensor's name, and each bit of a float. */
 bool lk_ir_put_operator(lk_ir_encoder *encoder, PyObject *node, bool is_key);
 
@@ -73,8 +77,10 @@ bool lk_ir_put_operator(lk_ir_encoder *encoder, PyObject *node, bool is_key);
 bool lk_ir_put_value_key(lk_ir_encoder *encoder, PyObject *value);
 bool lk_ir_put_node_key(lk_ir_encoder *encoder, PyObject *node, PyObject *symbols, size_t most);
 
-/* messages.c: a ValueInfoProto's content, and a node with its outputs as fields of a GraphProto. */
+/* messages.c: a ValueInfoProto's content, and as fields of a GraphProto, a node with its outputs
+ * and an initializer with the values of this array. */
 bool lk_ir_put_value_info(lk_ir_encoder *encoder, PyObject *value);
 bool lk_ir_put_graph_node(lk_ir_encoder *encoder, PyObject *node);
+bool lk_ir_put_initializer(lk_ir_encoder *encoder, PyObject *value, PyObject *array, bool is_input);
 
 #endif

@@ -114,6 +114,20 @@ static PyObject *graph_nodes(PyObject *module, PyObject *args) {
     return fields ? Py_BuildValue("Nn", fields, at) : NULL;
 }
 
+static PyObject *initializer(PyObject *module, PyObject *args) {
+    (void)module;
+    PyObject *capsule, *value, *array;
+    int is_input;
+    if (!PyArg_ParseTuple(args, "OOOp", &capsule, &value, &array, &is_input)) {
+        return NULL;
+    }
+    lk_ir_encoder encoder = {.host = lk_host_open(&kind, capsule)};
+    if (!encoder.host) {
+        return NULL;
+    }
+    return lk_ir_finish(&encoder, lk_ir_put_initializer(&encoder, value, array, is_input));
+}
+
 int lk_add_ir_area(PyObject *module) {
     static PyMethodDef functions[] = {
         {"ir_host", make_host, METH_O, NULL},
@@ -121,6 +135,7 @@ int lk_add_ir_area(PyObject *module) {
         {"ir_node_key", node_key, METH_VARARGS, NULL},
         {"ir_value_info", value_info, METH_VARARGS, NULL},
         {"ir_graph_nodes", graph_nodes, METH_VARARGS, NULL},
+        {"ir_initializer", initializer, METH_VARARGS, NULL},
         {NULL, NULL, 0, NULL},
     };
     return PyModule_AddFunctions(module, functions);

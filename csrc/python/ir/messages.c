@@ -3,7 +3,13 @@
 #include "python/ir/encoder.h"
 
 /* Field numbers of onnx.proto. */
-enum { GRAPH_NODE = 1, GRAPH_VALUE_INFO = 13, ENTRY_KEY = 1, ENTRY_VALUE = 2 };
+enum {
+    GRAPH_NODE = 1,
+    GRAPH_INITIALIZER = 5,
+    GRAPH_VALUE_INFO = 13,
+    ENTRY_KEY = 1,
+    ENTRY_VALUE = 2
+};
 enum { NODE_INPUT = 1, NODE_OUTPUT = 2, NODE_NAME = 3, NODE_DOC_STRING = 6, NODE_METADATA = 9 };
 enum { VALUE_NAME = 1, VALUE_TYPE, VALUE_DOC_STRING, VALUE_METADATA };
 
@@ -58,11 +64,8 @@ static bool lacks_annotation(lk_ir_encoder *encoder, PyObject *value) {
                                 PyDict_Contains(entries, encoder->host->annotation_key) == 0);
 }
 
-/* A graph describes its own outputs elsewhere, and a value of which nothing is known not at all. */
-static bool put_output_info(lk_ir_encoder *encoder, PyObject *value) {
-    if (LK_IR_SLOT(encoder, value, is_graph_output) == Py_True) {
-        return true;
-    }
+/* A graph does not describe a value of which nothing is known. */
+static bool put_info(lk_ir_encoder *encoder, PyObject *value) {
     const size_t before = encoder->out.size;
     size_t start = 0;
     if (!lacks_annotation(encoder, value) || !lk_ir_open(encoder, GRAPH_VALUE_INFO, &start) ||
@@ -102,7 +105,17 @@ bool lk_ir_put_graph_node(lk_ir_encoder *encoder, PyObject *node) {
     }
     ok = ok && lk_ir_close(encoder, start);
     for (Py_ssize_t i = 0; ok && i < PyTuple_Size(outputs); i++) {
-        ok = put_output_info(encoder, PyTuple_GetItem(outputs, i));
+        /* A graph describes its own outputs elsewhere. */
+        PyObject *value = PyTuple_GetItem(outputs, i);
+        ok = LK_IR_SLOT(encoder, value, is_graph_output) == Py_True || put_info(encoder, value);
     }
     return ok;
+}
+
+bool lk_ir_put_initializer(lk_ir_encoder *encoder, PyObject *value, PyObject *array,
+                           bool is_input) {
+    return lk_is_a(value, encoder->host->Value) && is_named(encoder, value) &&
+           (is_input ? lacks_annotation(encoder, value) : put_info(encoder, value)) &&
+           lk_ir_put_tensor(encoder, GRAPH_INITIALIZER, LK_IR_SLOT(encoder, value, const_value),
+                            array, false);
 }

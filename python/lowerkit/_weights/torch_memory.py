@@ -16,6 +16,8 @@ from lowerkit.errors import UnreadableTensorError
 
 # The most that comes over from another device at a time.
 PIECE_BYTES = 16 << 20
+# Up to here, the steps of `as_array` cost more than writing the tensor does.
+_SMALL_BYTES = 64 << 10
 
 PLAIN_CLASSES = (torch.Tensor, torch.nn.Parameter)
 _CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -193,6 +195,13 @@ def try_permute(tensor: torch.Tensor, dim_order: Any, pin: bool = True) -> NDArr
     return result  # type: ignore[no-any-return]
 
 
+def small_array(tensor: torch.Tensor, most_bytes: int) -> NDArray[Any] | None:
+    """The values in C order, if the tensor is plain and that small. It is left as it was."""
+    if type(tensor) not in PLAIN_CLASSES or tensor.numel() * tensor.itemsize > most_bytes:
+        return None
+    return try_permute(tensor, None, pin=False)
+
+
 def is_viewable(tensor: torch.Tensor) -> bool:
     """Whether `as_array` needs no copy."""
     return bool(
@@ -204,6 +213,10 @@ def is_viewable(tensor: torch.Tensor) -> bool:
 
 def in_pieces(tensor: torch.Tensor) -> Iterator[NDArray[Any]]:
     """The tensor's values in C order, as arrays that each took a bounded copy at most."""
+    is_whole = tensor.layout is torch.strided and tensor.is_contiguous()
+    if is_whole and (array := small_array(tensor, _SMALL_BYTES)) is not None:
+        yield array
+        return
     size = tensor.numel() * tensor.itemsize
     can_slice = tensor.layout is torch.strided and not tensor.is_quantized
     if size <= PIECE_BYTES or is_viewable(tensor) or not can_slice:

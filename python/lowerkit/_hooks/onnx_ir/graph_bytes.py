@@ -1,4 +1,4 @@
-"""Serializes a graph's nodes and values in C."""
+"""Serializes a graph's nodes, values and tiny initializers in C."""
 
 from types import ModuleType
 from typing import Any
@@ -22,7 +22,7 @@ def install(host: ModuleType, patch: Patch) -> None:
     def write_graph(stock: Stock, graph_proto: Any, from_: Any, **options: Any) -> None:
         if type(from_) is host.Graph:
             patch.count_step()
-            from_ = serializing.with_plain_nodes_written(graph_proto, from_)
+            from_ = serializing.with_plain_parts_written(graph_proto, from_)
         stock(graph_proto, from_, **options)
 
     def write_value(stock: Stock, value_info_proto: Any, from_: Any, **options: Any) -> None:

@@ -32,10 +32,12 @@ def install(host: ModuleType, patch: Patch) -> None:
             patch.count_fallback(reason)
             program.save_by_stock(contents, lambda to: stock(self, to, **options), destination)
             return
-        size = host._count_initializer_size(self.model.graph) if with_weights else 0
+        is_path = isinstance(destination, str | os.PathLike)
+        needs_size = with_weights and not (is_path and options.get("external_data"))
+        size = host._count_initializer_size(self.model.graph) if needs_size else 0
         is_large = size > host._LARGE_MODEL_THRESHOLD
         has_data_file = is_large or options.get("external_data")
-        if isinstance(destination, str | os.PathLike):
+        if is_path:
             destination = os.fsdecode(destination)
         elif is_large:
             raise ModelTooLargeError(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
 from onnx_ir import tensor_adapters
 from torch.onnx._internal.exporter import _core
 
@@ -16,6 +17,8 @@ from lowerkit.errors import UnreadableTensorError
 
 # Exact classes only: a subclass may have bytes of its own making.
 TORCH_CLASSES = (_core.TorchTensor, tensor_adapters.TorchTensor)
+
+_TINY_BYTES = 256
 
 
 class ComputedTensor(ir.Tensor):  # type: ignore[misc]
@@ -101,6 +104,18 @@ _READERS: dict[type, Callable[[str, Any], Iterator[stream.Segment]]] = {
 def _segments(name: str, tensor: Any) -> Iterator[stream.Segment]:
     reader = _READERS.get(type(tensor))
     return iter([tensor.tobytes()]) if reader is None else reader(name, tensor)
+
+
+def tiny_array(tensor: Any) -> NDArray[Any] | None:
+    """The values of a plain tensor that is copied sooner than a stub could stand in for it."""
+    if type(tensor) is ir.Tensor:
+        array = tensor.raw
+    elif type(tensor) in TORCH_CLASSES:
+        array = torch_memory.small_array(tensor.raw, _TINY_BYTES)
+    else:
+        return None
+    is_tiny = type(array) is np.ndarray and array.nbytes <= _TINY_BYTES
+    return array if is_tiny and array.shape == tensor.shape.dims else None
 
 
 def payload_of(name: str, tensor: Any) -> stream.Payload:

@@ -12,7 +12,7 @@ import onnx
 import onnx_ir as ir
 
 from lowerkit._weights import paths, stream
-from lowerkit.onnx._dynamo.ir_payloads import payload_of
+from lowerkit.onnx._dynamo.ir_payloads import payload_of, tiny_array
 from lowerkit.onnx._file import references, skeleton
 from lowerkit.onnx._file.destination import data_file_name, is_left_over, open_destination
 
@@ -38,6 +38,11 @@ if hasattr(os, "register_at_fork"):  # a child must get neither the stubs nor a 
     )
 
 
+def _is_a(tensor: Any, kind: type) -> bool:
+    """`isinstance` is slow for onnx_ir's tensors, whose classes are protocols."""
+    return kind in type(tensor).__mro__
+
+
 class _Stub(ir.Tensor):  # type: ignore[misc]
     """Has a weight's type and shape. Asked for its bytes, it notes where they belong.
 
@@ -49,15 +54,17 @@ class _Stub(ir.Tensor):  # type: ignore[misc]
         self.payload = payload_of(value.name, self.tensor)
         self.offset: int | None = None
         self._stubs, self._thread = stubs, threading.get_ident()
-        super().__init__(
-            self,  # any array-like object will do
-            self.tensor.dtype,
-            shape=self.tensor.shape,
+        # Tensor's own constructor would check its value against protocols, which is slow.
+        super(ir.Tensor, self).__init__(
             name=value.name,
             doc_string=getattr(self.tensor, "doc_string", None),
             metadata_props=getattr(self.tensor, "metadata_props", None),
         )
-        self._raw = self.tensor
+        self._raw, self._dtype, self._shape = self.tensor, self.tensor.dtype, self.tensor.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.payload.size
 
     def numpy(self) -> Any:
         return self.tensor.numpy()
@@ -102,7 +109,11 @@ def _stubbed(
     values: Sequence[Any], stubs: skeleton.Stubs, is_left: Callable[[Any], bool]
 ) -> Iterator[list[_Stub]]:
     with _stubs_lock:
-        stand_ins = [_Stub(value, stubs) for value in values if not is_left(value.const_value)]
+        stand_ins = [
+            _Stub(value, stubs)
+            for value in values
+            if tiny_array(value.const_value) is None and not is_left(value.const_value)
+        ]
         try:
             for stub in stand_ins:
                 stub.value.const_value = stub
@@ -134,15 +145,16 @@ def why_stock_must_save(contents: Contents, destination: object) -> str | None:
 
 def _read_from(contents: Contents, targets: Sequence[str]) -> dict[Any, Any]:
     with _stubs_lock:
-        tensors = {value: value.const_value for value in contents.weights}
+        tensors = {
+            value: value.const_value
+            for value in contents.weights
+            if _is_a(value.const_value, ir.ExternalTensor)
+        }
     return {
         value: tensor
         for value, tensor in tensors.items()
-        if isinstance(tensor, ir.ExternalTensor)
-        and (
-            any(paths.is_same_file(tensor.path, target) for target in targets)
-            or (len(targets) > 1 and is_left_over(tensor.path))
-        )
+        if any(paths.is_same_file(tensor.path, target) for target in targets)
+        or (len(targets) > 1 and is_left_over(tensor.path))
     }
 
 
@@ -182,8 +194,8 @@ def _overwriting(
 def _stays_as_it_is(tensor: Any, destination: str | stream.Writable) -> bool:
     """In a single file, stock keeps references to data files, whether or not they still lead
     anywhere."""
-    if not isinstance(tensor, ir.ExternalTensor):
-        return isinstance(tensor, ir.serde.TensorProtoTensor)
+    if not _is_a(tensor, ir.ExternalTensor):
+        return _is_a(tensor, ir.serde.TensorProtoTensor)
     if not isinstance(destination, str):
         return True
     if not os.path.exists(tensor.path):  # a graph can be edited without its weights
@@ -247,7 +259,7 @@ def _data_around(stand_ins: Sequence[_Stub], path: str) -> list[stream.Part]:
 
 
 def _is_small_proto(tensor: Any) -> bool:
-    return isinstance(tensor, ir.serde.TensorProtoTensor) and tensor.nbytes <= _SMALL_PROTO_BYTES
+    return _is_a(tensor, ir.serde.TensorProtoTensor) and tensor.nbytes <= _SMALL_PROTO_BYTES
 
 
 def save_with_data_file(
