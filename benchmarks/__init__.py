@@ -9,6 +9,7 @@ SUITES = (
     "kernels",
     "torchscript",
     "default_exporter",
+    "weights",
     "large_models",
     "opset13",
     "onnx_edit",

@@ -1,5 +1,6 @@
 """The tensor engine beside a plain copy, NumPy, torch and ml_dtypes."""
 
+import functools
 import statistics
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +23,12 @@ GRID: list[Case] = [
     ((768, 3072), (1, 0)),
     ((256, 128, 3, 3, 3), (0, 2, 3, 4, 1)),
 ]
+# Their long strides are odd.
+ODD: list[Case] = [
+    ((1001, 1999), (1, 0)),
+    ((3001, 3999), (1, 0)),
+    ((8, 96, 55, 55), (0, 2, 3, 1)),
+]
 MORE: list[Case] = [
     ((64, 3, 7, 7), (0, 2, 3, 1)),
     ((2048, 3, 3, 3), (0, 2, 3, 1)),
@@ -32,7 +39,6 @@ MORE: list[Case] = [
     ((256, 256, 3, 3), (1, 2, 3, 0)),
     ((32, 224, 224, 3), (0, 3, 1, 2)),
     ((8, 56, 56, 96), (0, 3, 1, 2)),
-    ((1001, 1999), (1, 0)),
     ((8, 512, 12, 64), (0, 2, 1, 3)),
 ]
 TYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.int8}
@@ -45,7 +51,7 @@ Ratios = dict[str, float]
 def against_copy(plain: np.ndarray, rivals: dict[str, Callable[[], object]]) -> Ratios:
     """Each rival's time as a multiple of copying `plain` into a new array."""
     repeats = max(2, min(200, (16 << 20) // plain.nbytes))
-    repeats, rounds = (1, 5) if plain.nbytes > 16 << 20 else (repeats, 7)
+    repeats, rounds = (1, 15) if plain.nbytes > 16 << 20 else (repeats, 21)
     seconds = harness.time_in_turns({"copy": plain.copy, **rivals}, rounds, repeats)
     return {name: seconds[name] / seconds["copy"] for name in rivals}
 
@@ -83,6 +89,31 @@ def permute_table(title: str, cases: list[Case]) -> dict[str, list[Ratios]]:
     harness.print_table(f"{title}: lowerkit / NumPy / torch", ["Shape, order", *TYPES], rows)
     print(f"\nOver all three types: {cell(mean(means))}")
     return measured
+
+
+def second_thread(case: Case, dtype: torch.dtype) -> Ratios:
+    tensor = (torch.randn(case[0]) * 40).to(dtype)
+
+    def run(threads: int) -> None:
+        lowerkit.set_num_threads(threads)
+        lowerkit.to_numpy(tensor, case[1])
+
+    rivals = {str(threads): functools.partial(run, threads) for threads in (1, 2)}
+    try:
+        return against_copy(lowerkit.to_numpy(tensor), rivals)
+    finally:
+        lowerkit.set_num_threads(None)
+
+
+def threads_table() -> None:
+    """Both counts take turns, and no rival's threads spin beside them."""
+    measured = {label(c): [second_thread(c, dtype) for dtype in TYPES.values()] for c in GRID + ODD}
+    measured["Geometric mean"] = [mean(list(c)) for c in zip(*measured.values(), strict=True)]
+    rows = (
+        [name, *(f"{ratios['1']:.2f} / **{ratios['2']:.2f}**" for ratios in row)]
+        for name, row in measured.items()
+    )
+    harness.print_table("Permutes: one thread / two", ["Shape, order", *TYPES], rows)
 
 
 def cast(source: torch.Tensor, name: str, plain: np.ndarray) -> Ratios:
@@ -149,7 +180,9 @@ def main() -> None:
         measured = permute_table(f"Permutes, {words}", GRID)
         if threads == 1:
             draw(measured)
+            permute_table(f"Odd strides, {words}", ODD)
             permute_table(f"Other shapes, {words}", MORE)
+            threads_table()
         for bits in (24, 20)[: 3 - threads]:
             title = f"Casts of 2^{bits} values, {words}: lowerkit / ml_dtypes or NumPy / torch"
             harness.print_table(title, ["Type", "From float32", "To float32"], cast_rows(1 << bits))

@@ -7,7 +7,7 @@
 #include "core/sizes.h"
 
 /* A larger copy goes through an ndarray: it may use threads there, and the extra cost is slight. */
-#define LARGEST_BYTES (2 * LK_MIB)
+#define LARGEST_BYTES (2 * LK_BYTES_PER_THREAD)
 
 enum { MOST_AXES = 8 };
 

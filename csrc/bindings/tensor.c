@@ -69,7 +69,9 @@ bool lk_copy_all(const lk_engine *engine, const lk_view *view, const lk_cast *ca
                                             lk_max(INTERRUPTIBLE_BYTES / view->item_size, 1));
         lk_status status;
         PyThreadState *thread = lk_release_gil_for(count * view->item_size);
-        bool copied = lk_copy(engine, view, first, count, cast, dst + first * out_size, &status);
+        const size_t bytes = count * lk_max(out_size, view->item_size);
+        const lk_engine now = {engine->kernels, lk_useful_threads(engine->threads, bytes)};
+        bool copied = lk_copy(&now, view, first, count, cast, dst + first * out_size, &status);
         lk_restore_gil(thread);
         if (!copied) {
             lk_raise(&status);

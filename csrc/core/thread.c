@@ -72,6 +72,37 @@ static void yield_core(void) { sched_yield(); }
 int64_t lk_process_id(void) { return getpid(); }
 #endif
 
+#ifdef __linux__
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+size_t lk_idle_cores(void) {
+    static atomic_int cores; /* kept, since asking takes longer than all the rest */
+    if (cores <= 0) {
+        cores = (int)sysconf(_SC_NPROCESSORS_ONLN);
+    }
+    /* Three averages, and then the threads that are running or ready to, as in "2/345". */
+    char text[128] = {0};
+    const int file = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    if (file < 0) {
+        return SIZE_MAX;
+    }
+    char *slash = read(file, text, sizeof text - 1) > 0 ? strchr(text, '/') : NULL;
+    close(file);
+    if (!slash || cores <= 0) {
+        return SIZE_MAX;
+    }
+    *slash = '\0';
+    const char *field = strrchr(text, ' ');
+    const size_t running = strtoull(field ? field : text, NULL, 10);
+    return (size_t)cores > running ? (size_t)cores - running : 0;
+}
+#else
+size_t lk_idle_cores(void) { return SIZE_MAX; }
+#endif
+
 /* How often a waiting thread yields before it sleeps: about a third of a millisecond on an idle
  * core. */
 #define TRIES_BEFORE_SLEEP 1000

@@ -43,6 +43,9 @@ void lk_task_wait(lk_task *task);
 /* Calls work(context, part) for each part below `parts` (LK_MAX_THREADS at most), side by side. */
 void lk_parallel_for(size_t parts, void (*work)(void *context, size_t part), void *context);
 
+/* How many cores have nothing to run at this moment, or SIZE_MAX if the system does not say. */
+size_t lk_idle_cores(void);
+
 /* The id of this process. A change shows that we are in a forked child, which has none of its
  * parent's other threads. */
 int64_t lk_process_id(void);

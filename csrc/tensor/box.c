@@ -18,7 +18,10 @@ enum {
     CACHED_PLANE = 32768, /* bytes: a plane this small gains nothing from staging */
     FAR_COLUMNS = 256,    /* bytes between source columns that are worth staging */
     FOLLOWED_COLS = 16,   /* the processor prefetches this many source columns by itself */
-    STAGED_COLS = 128,    /* the most in a staged block, so that the stage stays in the L2 cache */
+    LONG_RUN = 512,       /* bytes: a run of this length is read from memory at full speed */
+    BLOCK_SIDE = 128,     /* the most columns in a block, if they are distant */
+    CACHE_SETS = 64,      /* of an L1 cache */
+    FREE_WAYS = 6,        /* lines of one set that columns can take and still stay in it */
     NEAR_AHEAD = 8192,    /* bytes: a prefetch this far ahead is in time */
     FAR_AHEAD = 262144,   /* bytes: one further ahead may be evicted before it is used */
     CACHED_BOX = 6 << 20, /* bytes: a smaller box may be in cache, where prefetches only cost */
@@ -32,6 +35,7 @@ typedef struct {
     size_t block_cols;
     lk_plane_kernel move;
     lk_staged_kernel move_staged;
+    lk_direct_kernel move_direct;
     lk_cast_kernel cast;
     char *stage; /* for move_staged; null if that is not used */
     /* A block is turned into this, and cast from here to the output. Null if not needed. */
@@ -48,22 +52,26 @@ static size_t staged_stride(size_t bytes) {
     return ((bytes + LK_CACHE_LINE - 1) / LK_CACHE_LINE | 1) * LK_CACHE_LINE;
 }
 
-static void move(const schedule *job, const lk_plane *block, size_t next) {
-    if (job->stage && lk_min(block->rows, block->cols) * block->width >= LK_TILE_BYTES) {
+static void move(const schedule *job, const lk_plane *block, lk_next_block next) {
+    const size_t side = lk_min(block->rows, block->cols) * block->width;
+    if (job->move_direct && side >= LK_CACHE_LINE) {
+        job->move_direct(block, next);
+    } else if (job->stage && side >= LK_TILE_BYTES) {
         job->move_staged(block, job->stage, next);
     } else {
         job->move(block, LK_ONE_PLANE);
     }
 }
 
-static void move_and_cast(const schedule *job, const lk_plane *block, size_t next) {
+static void move_and_cast(const schedule *job, const lk_plane *block, lk_next_block next) {
     const size_t run = block->cols * block->width;
     /* Adjacent rows are cast in one call, unless their stride would make them evict each other. */
     const bool one_run =
-        block->dst_row == (ptrdiff_t)(block->cols * job->out_width) && run % LK_STAGED_RUN != 0;
+        block->dst_row == (ptrdiff_t)(block->cols * job->out_width) && run % LONG_RUN != 0;
     lk_plane staged = *block;
     staged.dst = job->cast_stage;
     staged.dst_row = (ptrdiff_t)(one_run ? run : staged_stride(run));
+    next.dst = 0;
     move(job, &staged, next);
     const size_t runs = one_run ? 1 : block->rows;
     const size_t items = block->rows / runs * block->cols * job->items;
@@ -73,7 +81,7 @@ static void move_and_cast(const schedule *job, const lk_plane *block, size_t nex
     }
 }
 
-static void copy_block(const schedule *job, const lk_plane *block, size_t next) {
+static void copy_block(const schedule *job, const lk_plane *block, lk_next_block next) {
     if (job->cast_stage) {
         move_and_cast(job, block, next);
     } else if (job->cast) {
@@ -83,18 +91,25 @@ static void copy_block(const schedule *job, const lk_plane *block, size_t next) 
     }
 }
 
-/* The distance in the source from the block at (row, col) to the next block. */
-static size_t to_next_block(const schedule *job, size_t row, size_t col) {
-    const size_t src_row = (size_t)job->plane.src_row;
-    const size_t src_col = (size_t)job->plane.src_col;
+/* The way from the block at (row, col) to the next block. */
+static lk_next_block to_next_block(const schedule *job, size_t row, size_t col) {
+    lk_next_block next = {0, 0};
+    size_t rows = 0;
+    size_t cols = 0 - col;
     if (col + job->block_cols < job->plane.cols) {
-        return job->block_cols * src_col;
+        cols = job->block_cols;
+    } else if (row + job->block_rows < job->plane.rows) {
+        rows = job->block_rows;
+    } else {
+        rows = 0 - row;
+        if (job->outer_rank) {
+            const lk_copy_axis *planes = &job->outer[job->outer_rank - 1];
+            next = (lk_next_block){(size_t)planes->src, (size_t)planes->dst};
+        }
     }
-    if (row + job->block_rows < job->plane.rows) {
-        return job->block_rows * src_row - col * src_col;
-    }
-    const size_t to_next_plane = job->outer_rank ? (size_t)job->outer[job->outer_rank - 1].src : 0;
-    return to_next_plane - row * src_row - col * src_col;
+    next.src += rows * (size_t)job->plane.src_row + cols * (size_t)job->plane.src_col;
+    next.dst += rows * (size_t)job->plane.dst_row + cols * job->out_width;
+    return next;
 }
 
 static void copy_plane(const schedule *job, const char *src, char *dst) {
@@ -188,11 +203,33 @@ static size_t thin_block_length(size_t short_side) {
     return THIN_BLOCK / short_side / LK_CACHE_LINE * LK_CACHE_LINE;
 }
 
+/* Whether lines at this stride would evict each other from an L1 cache. */
+static bool are_crowded(size_t count, ptrdiff_t stride) {
+    size_t taken[CACHE_SETS] = {0};
+    for (size_t index = 0; index < count; index++) {
+        if (++taken[index * lk_magnitude(stride) / LK_CACHE_LINE % CACHE_SETS] > FREE_WAYS) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool needs_stage(const lk_plane *plane) {
+    /* Single bytes make strips of 16 short rows, which cannot hide the wait for memory. */
+    if (plane->width == 1 &&
+        (plane->rows * plane->cols > CACHED_BOX || are_crowded(16, plane->dst_row))) {
+        return true;
+    }
+    return lk_min(plane->rows, plane->cols) * plane->width < LK_CACHE_LINE ||
+           are_crowded(lk_min(plane->cols, BLOCK_SIDE), plane->src_col);
+}
+
 static void choose_kernels(schedule *job, const lk_kernels *kernels) {
     const lk_plane *plane = &job->plane;
     const size_t width = plane->width;
     job->move = lk_gather;
     job->move_staged = NULL;
+    job->move_direct = NULL;
     if (width > LK_WIDEST_TRANSPOSE || plane->src_row != (ptrdiff_t)width ||
         !kernels->transpose[width]) {
         return;
@@ -201,7 +238,11 @@ static void choose_kernels(schedule *job, const lk_kernels *kernels) {
     if (lk_magnitude(plane->src_col) >= FAR_COLUMNS && plane->cols > FOLLOWED_COLS &&
         lk_min(plane->rows, plane->cols) * width >= LK_TILE_BYTES &&
         plane->rows * plane->cols * width > CACHED_PLANE) {
-        job->move_staged = kernels->transpose_staged[width];
+        if (needs_stage(plane)) {
+            job->move_staged = kernels->transpose_staged[width];
+        } else {
+            job->move_direct = kernels->transpose_direct[width];
+        }
     }
 }
 
@@ -213,8 +254,12 @@ static void choose_blocks(schedule *job) {
         rows = job->cast ? 1 : rows;
         cols = job->cast ? 1 : cols;
     } else if (job->move_staged) {
-        rows = block_side(rows, LK_STAGED_RUN / width);
-        cols = block_side(cols, lk_min(LK_STAGED_RUN / width, STAGED_COLS));
+        rows = block_side(rows, LONG_RUN / width);
+        cols = block_side(cols, BLOCK_SIDE);
+    } else if (job->move_direct) {
+        /* Its prefetches come out even if the block is a stack of squares. */
+        cols = block_side(cols, BLOCK_SIDE);
+        rows = block_side(rows, lk_max(LONG_RUN / width / cols, 1) * cols);
     } else if (rows * cols * width <= THIN_BLOCK) {
         /* The whole plane is one block. */
     } else if (rows * width <= SHORT_SIDE) {
@@ -223,9 +268,8 @@ static void choose_blocks(schedule *job) {
         rows = block_side(rows, thin_block_length(cols * width));
     } else {
         rows = block_side(rows, lk_max(FAR_COLUMNS / width, FOLLOWED_COLS));
-        cols = block_side(cols,
-                          lk_max((job->move == lk_gather ? LK_CACHE_LINE : LK_STAGED_RUN) / width,
-                                 FOLLOWED_COLS));
+        cols = block_side(cols, lk_max((job->move == lk_gather ? LK_CACHE_LINE : LONG_RUN) / width,
+                                       FOLLOWED_COLS));
     }
     job->block_rows = rows;
     job->block_cols = cols;
@@ -259,7 +303,7 @@ bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *ca
     const size_t stage_bytes = job.move_staged ? lk_stage_size(job.block_cols) : 0;
     const size_t cast_bytes =
         cast && width < LONG_ELEMENT ? job.block_rows * staged_stride(job.block_cols * width) : 0;
-    const bool batches = job.outer_rank > 0 && !cast && !stage_bytes &&
+    const bool batches = job.outer_rank > 0 && !cast && !stage_bytes && !job.move_direct &&
                          job.block_rows == job.plane.rows && job.block_cols == job.plane.cols;
     job.batch = batches ? job.outer[--job.outer_rank] : *LK_ONE_PLANE;
     char *memory = NULL;

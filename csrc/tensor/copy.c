@@ -1,67 +1,130 @@
-/* Cuts a run of items into boxes, and each large box into one part for each thread. */
+/* Cuts a run of items into boxes, and each large box into slices that threads share. */
 #include "tensor/copy.h"
 
 #include "core/thread.h"
 #include "tensor/box.h"
 
-/* The least work for one thread. Below it, starting a thread costs more than it saves. */
-#define BYTES_PER_THREAD LK_MIB
+/* The least work for a thread that has no core of its own, and so may be kept waiting for
+ * milliseconds. */
+#define BYTES_PER_WAITING_THREAD (24 * LK_MIB)
+/* The least work in a slice, and the least of its runs in the source. */
+#define SLICE_BYTES (512 * LK_KIB)
+#define SLICE_RUN ((size_t)512)
+
+/* Positions on the shared axis that nobody has taken yet. */
+typedef struct {
+    size_t start;
+    size_t end;
+} range;
 
 typedef struct {
     const lk_box *box;
     const lk_kernels *kernels;
     const lk_cast *cast;
     size_t axis;
+    size_t slice; /* its length on that axis */
     size_t parts;
-    lk_status statuses[LK_MAX_THREADS];
+    lk_monitor monitor; /* guards the rest */
+    range left[LK_MAX_THREADS];
+    lk_status status;
 } shared_box;
 
-/* Picks the axis along which threads share a box: the outermost that leaves each whole tiles and
- * cache lines, or else the longest. */
-static size_t axis_to_share(const lk_box *box, size_t parts) {
-    size_t longest = 0;
-    for (size_t index = 0; index < box->rank; index++) {
-        const lk_copy_axis *axis = &box->axes[index];
-        bool even = axis->extent % parts == 0 || axis->extent >= 8 * parts;
-        if (even && lk_magnitude(axis->src) * (axis->extent / parts) >= 256) {
-            return index;
-        }
-        longest = axis->extent > box->axes[longest].extent ? index : longest;
-    }
-    return longest;
+/* The shortest slice of this axis that is copied at full speed. */
+static size_t least_slice(const lk_copy_axis *axis, size_t bytes) {
+    const size_t for_runs = SLICE_RUN / lk_max(lk_magnitude(axis->src), 1);
+    const size_t for_output = SLICE_RUN / lk_magnitude(axis->dst);
+    const size_t step = lk_max(lk_max(for_runs, for_output), 1);
+    const size_t steps = SLICE_BYTES / (bytes / axis->extent) / step;
+    return lk_max(steps, 1) * step;
 }
 
-static void copy_part(void *context, size_t part) {
+/* Picks the axis that threads share: the outermost with a few slices for each, or else the one with
+ * the most slices. */
+static size_t axis_to_share(const lk_box *box, size_t bytes, size_t parts) {
+    size_t chosen = 0;
+    size_t most = 0;
+    for (size_t index = 0; index < box->rank && most < 2 * parts; index++) {
+        const size_t slices = box->axes[index].extent / least_slice(&box->axes[index], bytes);
+        if (slices > most) {
+            chosen = index;
+            most = slices;
+        }
+    }
+    return chosen;
+}
+
+/* A thread works through its own range from the front, so that threads do not fault in the same
+ * pages. Then it takes from the back of the others, so that it never waits for one that is late. */
+static range take_slice(shared_box *shared, size_t part) {
+    range slice = {0, 0};
+    lk_monitor_enter(&shared->monitor);
+    for (size_t turn = 0; turn < shared->parts && slice.start == slice.end; turn++) {
+        range *left = &shared->left[(part + turn) % shared->parts];
+        slice = *left;
+        if (left->end - left->start < 2 * shared->slice) {
+            left->start = left->end;
+        } else if (turn == 0) {
+            slice.end = left->start += shared->slice;
+        } else {
+            slice.start = left->end -= shared->slice;
+        }
+    }
+    lk_monitor_leave(&shared->monitor);
+    return slice;
+}
+
+static void copy_slices(void *context, size_t part) {
     shared_box *shared = context;
     lk_box box = *shared->box;
     lk_copy_axis *axis = &box.axes[shared->axis];
-    const size_t share = axis->extent / shared->parts;
-    const size_t longer_parts = axis->extent % shared->parts;
-    const size_t start = part * share + lk_min(part, longer_parts);
-    box.src += lk_steps(start, axis->src);
-    box.dst += lk_steps(start, axis->dst);
-    axis->extent = share + (part < longer_parts);
-    shared->statuses[part].code = LK_OK;
-    (void)lk_box_copy(&box, shared->kernels, shared->cast, &shared->statuses[part]);
+    for (range slice = take_slice(shared, part); slice.start < slice.end;
+         slice = take_slice(shared, part)) {
+        box.src = shared->box->src + lk_steps(slice.start, axis->src);
+        box.dst = shared->box->dst + lk_steps(slice.start, axis->dst);
+        axis->extent = slice.end - slice.start;
+        lk_status status;
+        if (!lk_box_copy(&box, shared->kernels, shared->cast, &status)) {
+            lk_monitor_enter(&shared->monitor);
+            shared->status = status;
+            lk_monitor_leave(&shared->monitor);
+        }
+    }
 }
 
 static bool copy_box(const lk_engine *engine, const lk_box *box, size_t bytes, const lk_cast *cast,
                      lk_status *status) {
-    size_t parts = lk_min(lk_min(engine->threads, LK_MAX_THREADS), bytes / BYTES_PER_THREAD);
+    const size_t parts =
+        lk_min(lk_min(engine->threads, LK_MAX_THREADS), bytes / LK_BYTES_PER_THREAD);
     if (parts <= 1) {
         return lk_box_copy(box, engine->kernels, cast, status);
     }
-    shared_box shared = {.box = box, .kernels = engine->kernels, .cast = cast};
-    shared.axis = axis_to_share(box, parts);
-    shared.parts = lk_min(parts, box->axes[shared.axis].extent);
-    lk_parallel_for(shared.parts, copy_part, &shared);
+    shared_box shared = {.box = box,
+                         .kernels = engine->kernels,
+                         .cast = cast,
+                         .axis = axis_to_share(box, bytes, parts),
+                         .monitor = LK_MONITOR_INITIALIZER,
+                         .status = {.code = LK_OK}};
+    const size_t extent = box->axes[shared.axis].extent;
+    shared.slice = least_slice(&box->axes[shared.axis], bytes);
+    const size_t slices = lk_max(extent / shared.slice, 1);
+    shared.parts = lk_min(parts, slices);
     for (size_t part = 0; part < shared.parts; part++) {
-        if (shared.statuses[part].code != LK_OK) {
-            *status = shared.statuses[part];
-            return false;
-        }
+        shared.left[part].start = slices * part / shared.parts * shared.slice;
+        shared.left[part].end = slices * (part + 1) / shared.parts * shared.slice;
     }
-    return true;
+    shared.left[shared.parts - 1].end = extent;
+    lk_parallel_for(shared.parts, copy_slices, &shared);
+    lk_monitor_destroy(&shared.monitor);
+    if (shared.status.code != LK_OK) {
+        *status = shared.status;
+    }
+    return shared.status.code == LK_OK;
+}
+
+size_t lk_useful_threads(size_t most, size_t bytes) {
+    const size_t wanted = lk_max(lk_min(most, bytes / LK_BYTES_PER_THREAD), 1);
+    const size_t anyway = lk_max(bytes / BYTES_PER_WAITING_THREAD, 1);
+    return wanted <= anyway ? wanted : lk_max(1 + lk_min(wanted - 1, lk_idle_cores()), anyway);
 }
 
 /* The largest box that starts at item `first` and holds `limit` items at most. Returns its count.

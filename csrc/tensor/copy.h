@@ -5,6 +5,9 @@
 #include "tensor/kernels/kernels.h"
 #include "tensor/view.h"
 
+/* The least work for one thread. Below it, starting a thread costs more than it saves. */
+#define LK_BYTES_PER_THREAD (2 * LK_MIB)
+
 typedef struct {
     const lk_kernels *kernels;
     size_t threads; /* the most that one call may use */
@@ -14,6 +17,9 @@ typedef struct {
     lk_cast_kernel kernel;
     size_t item_size; /* of the result */
 } lk_cast;
+
+/* How many of `most` threads would speed up a copy of this many bytes, at this moment. */
+size_t lk_useful_threads(size_t most, size_t bytes);
 
 /* Writes items first to first + count of the view to dst, which must not overlap it.
  * `cast` may be null. Fails only for want of memory. */

@@ -27,6 +27,9 @@ char *random_bytes(size_t size);
 
 void test_planes(const lk_kernels *kernels);
 void test_random_views(const lk_kernels *kernels);
+void test_taps(const lk_kernels *kernels);
+void test_distant_columns(const lk_kernels *kernels);
+void test_shared_boxes(const lk_kernels *kernels);
 void test_view_limits(const lk_kernels *kernels);
 void test_widening(const lk_kernels *kernels);
 void test_narrowing(const lk_kernels *kernels);

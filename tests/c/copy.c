@@ -31,6 +31,55 @@ void test_planes(const lk_kernels *kernels) {
     }
 }
 
+static void check_planes(const lk_engine *engine, ptrdiff_t width, ptrdiff_t planes, ptrdiff_t rows,
+                         ptrdiff_t cols, ptrdiff_t src_col) {
+    const layout form = {(size_t)width,
+                         3,
+                         {planes, rows, cols},
+                         {cols * (ptrdiff_t)lk_magnitude(src_col), width, src_col}};
+    check_random_run(engine, &form, NULL, true);
+}
+
+/* Conv weights on both sides of a cache line of channels. They end where their memory does. */
+void test_taps(const lk_kernels *kernels) {
+    static const ptrdiff_t taps[] = {9, 25, 27, 49};
+    const lk_engine engine = {kernels, 1};
+    for (ptrdiff_t width = 1; width <= 4; width *= 2) {
+        for (size_t index = 0; index < LK_COUNT_OF(taps); index++) {
+            const ptrdiff_t line = 64 / width;
+            const ptrdiff_t counts[] = {line - 1, line, line + 1, line + 2, 2 * line, 3 * line - 1};
+            for (size_t at = 0; at < LK_COUNT_OF(counts); at++) {
+                check_planes(&engine, width, 2, taps[index], counts[at], taps[index] * width);
+            }
+        }
+    }
+}
+
+/* Distant columns that crowd the cache's sets and ones that do not, with ragged blocks. */
+void test_distant_columns(const lk_kernels *kernels) {
+    static const ptrdiff_t strides[] = {1024, 1036, -1036, 4096};
+    const lk_engine engine = {kernels, 1};
+    for (size_t round = 0; round < 72; round++) {
+        const ptrdiff_t width = (ptrdiff_t)1 << round % 3;
+        const ptrdiff_t rows = (32 + (ptrdiff_t)random_below(round % 5 ? 900 : 100)) / width;
+        const ptrdiff_t cols = 33000 / (rows * width) + 1 + (ptrdiff_t)random_below(140);
+        check_planes(&engine, width, 1, rows, cols, strides[round % LK_COUNT_OF(strides)]);
+    }
+}
+
+/* Threads that share an outer axis, the rows or the columns. */
+void test_shared_boxes(const lk_kernels *kernels) {
+    const lk_engine engine = {kernels, 3};
+    check_planes(&engine, 8, 41, 101, 199, 808);
+    check_planes(&engine, 8, 1, 20011, 41, 160088);
+    check_planes(&engine, 8, 2, 3, 140001, 24);
+    CHECK(lk_useful_threads(8, LK_MIB) == 1, "too little to share");
+    CHECK(lk_useful_threads(3, 1024 * LK_MIB) == 3, "enough to wait for a core");
+    CHECK(lk_useful_threads(0, 1024 * LK_MIB) == 1, "always one");
+    const size_t now = lk_useful_threads(2, 8 * LK_MIB);
+    CHECK(now == 1 || now == 2, "as many as there are idle cores");
+}
+
 /* A permuted tensor of about `items` items, in which some axes skip, run backward or repeat. */
 static layout random_layout(size_t item_size, size_t items) {
     static const size_t extents[] = {1, 2, 3, 4, 5, 7, 9, 16, 25, 33, 64, 130, 257, 1024};

@@ -3,8 +3,9 @@
 
 int main(int argc, char **argv) {
     void (*const tests[])(const lk_kernels *) = {
-        test_planes,     test_random_views, test_view_limits, test_widening,  test_narrowing,
-        test_cast_tails, test_packing,      test_writer,      test_onnx_scan,
+        test_planes,       test_taps,        test_distant_columns, test_shared_boxes,
+        test_random_views, test_view_limits, test_widening,        test_narrowing,
+        test_cast_tails,   test_packing,     test_writer,          test_onnx_scan,
     };
     size_t passed = 0;
     for (lk_tier tier = 0; tier < LK_TIER_COUNT; tier++) {

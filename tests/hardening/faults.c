@@ -200,3 +200,6 @@ int faults_disarm(void) {
     armed = NONE;
     return turns_left < 0;
 }
+
+/* Threads start however busy the machine is, so that their faults always come. */
+size_t __wrap_lk_idle_cores(void) { return SIZE_MAX; }

@@ -137,7 +137,8 @@ def test_torchscript_needs_no_other_hook(skipped, monkeypatch):
     with lowerkit.patched("onnx"):
         assert traced_bytes(model, inputs) == expected
         hooks = lowerkit.status()["onnx"].hooks
-        assert hooks[skipped].state != "active" and hooks["torchscript_batch_norms"].calls
+        assert hooks[skipped].state != "active"
+        assert hooks["torchscript_batch_norms"].calls
 
 
 def test_torchscript_never_gives_stock_the_real_weights(monkeypatch):
@@ -154,21 +155,26 @@ def test_torchscript_never_gives_stock_the_real_weights(monkeypatch):
     assert max(sizes) == 130
 
 
-def test_a_library_that_reads_the_graphs_weights_gets_real_ones(monkeypatch):
-    stock, seen = utils._model_to_graph, []
+@pytest.mark.parametrize(
+    ("owner", "step"), [(utils, "_model_to_graph"), (torch._C, "_jit_pass_onnx_constant_fold")]
+)
+def test_a_library_that_reads_the_graphs_weights_gets_real_ones(owner, step, monkeypatch):
+    model, inputs, seen = block(), image(), []
 
-    def model_to_graph(*args, **kwargs):
-        graph, params, outputs = stock(*args, **kwargs)
-        seen.append(params)
-        return graph, params, outputs
+    def export():
+        def watched(*args, **kwargs):
+            result = stock(*args, **kwargs)
+            seen.append(result[1] if type(result) is tuple else result)
+            return result
 
-    model, inputs = block(), image()
-    with lowerkit.patched("onnx"):
-        monkeypatch.setattr(utils, "_model_to_graph", model_to_graph)
-        traced_bytes(model, inputs)
-        monkeypatch.undo()
-    monkeypatch.setattr(utils, "_model_to_graph", model_to_graph)
-    traced_bytes(model, inputs)
+        stock = getattr(owner, step)
+        with monkeypatch.context() as context:
+            context.setattr(owner, step, watched)
+            traced_bytes(model, inputs)
+
+    export()
+    with served_by("torchscript_export"):
+        export()
     torch.testing.assert_close(*seen, rtol=0, atol=0)
 
 
@@ -351,6 +357,20 @@ def test_a_weight_that_changes_after_the_export_is_saved_as_it_was(tmp_path):
             found.append(export_change_and_save(tmp_path / str(len(found))))
             assert [*counts() - before] == ([5, 2] if targets else [0, 0])
     assert found[0] == found[1]
+
+
+@with_new_hosts
+def test_a_model_trains_on_after_its_weights_were_shared():
+    models = [block()]
+    models.append(copy.deepcopy(models[0]))
+    with served_by("batch_norm_weights"):
+        exported = optimized(conv(weights=lambda _: _core.TorchTensor(models[1][0].weight)))
+    before, inputs = described(exported), image()
+    for model in models:
+        model.train()(*inputs).square().sum().backward()
+        torch.optim.Adam(model.parameters(), fused=True).step()
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+    assert described(exported) == before
 
 
 def test_scripted_branches():

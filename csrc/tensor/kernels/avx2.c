@@ -126,6 +126,7 @@ LK_VECTOR_INLINE bool widen_group(const char *src, char *dst, lk_narrow type) {
 const lk_kernels lk_avx2_kernels = {
     .transpose = LK_TRANSPOSE_TABLE,
     .transpose_staged = LK_STAGED_TABLE,
+    .transpose_direct = LK_DIRECT_TABLE,
     .narrow = LK_CAST_TABLE(narrow),
     .widen = LK_CAST_TABLE(widen),
 };

@@ -38,13 +38,22 @@ typedef struct {
 /* Copies the plane at each step of `batch`. A small plane costs less than a call does. */
 typedef void (*lk_plane_kernel)(const lk_plane *plane, const lk_copy_axis *batch);
 
+/* A prefetch hint: the distances from a block's source and output to those of the next block. */
+typedef struct {
+    size_t src;
+    size_t dst;
+} lk_next_block;
+
 /* Copies one block through a stage of lk_stage_size bytes that starts on a cache line. The block
- * has LK_STAGED_RUN bytes of rows at most, and LK_TILE_BYTES bytes of rows and of columns at least.
- * `next` is a hint: the distance from its source to that of the block that follows. */
-typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage, size_t next);
+ * has LK_TILE_BYTES bytes of rows and of columns at least. */
+typedef void (*lk_staged_kernel)(const lk_plane *block, char *stage, lk_next_block next);
+
+/* Copies one block that has a cache line of rows and of columns at least. */
+typedef void (*lk_direct_kernel)(const lk_plane *block, lk_next_block next);
 
 #define LK_TILE_BYTES ((size_t)32)
-#define LK_STAGED_RUN ((size_t)512)
+/* The bytes of each column that are staged at a time, so that the stage stays in the L1 cache. */
+#define LK_STAGED_RUN ((size_t)128)
 /* A row of the stage holds the runs of four columns. The extra cache line spreads the rows over all
  * of the cache's sets. */
 #define LK_STAGE_STRIDE ((4 * LK_STAGED_RUN) + LK_CACHE_LINE)
@@ -70,6 +79,7 @@ typedef struct {
     /* The transposes by element width, or null where there is none. They need src_row == width. */
     lk_plane_kernel transpose[LK_WIDEST_TRANSPOSE + 1];
     lk_staged_kernel transpose_staged[LK_WIDEST_TRANSPOSE + 1];
+    lk_direct_kernel transpose_direct[LK_WIDEST_TRANSPOSE + 1];
     lk_cast_kernel narrow[LK_NARROW_COUNT];
     lk_cast_kernel widen[LK_NARROW_COUNT];
 } lk_kernels;

@@ -1,10 +1,10 @@
-/* The transpose of a block whose source columns lie far apart.
+/* The transpose of a block whose distant source columns share a few of the cache's sets.
  *
- * Read a lane at a time, such columns miss the prefetcher, and at a power-of-two stride they evict
- * each other. So the work is cut in two, and each half keeps only four distant runs going. The
- * first reads four columns at a time and interleaves them into the stage, which makes elements four
- * times as wide. The second transposes those, and finds all its input at fixed offsets. Each half
- * prefetches for the other, so that memory is never idle. */
+ * Read a lane at a time, such columns, as at a power-of-two stride, would evict each other. So the
+ * work is cut in two, and each half keeps only four distant runs going. The first reads four
+ * columns at a time and interleaves them into the stage, which makes elements four times as wide.
+ * The second transposes those, and finds all its input at fixed offsets. Each half prefetches for
+ * the other, so that memory is never idle. */
 #include "tensor/kernels/transpose.h"
 
 #if defined(LK_BUILDS_AVX2) || defined(LK_BUILDS_NEON)
@@ -29,10 +29,7 @@ LK_ALWAYS_INLINE void prefetch_lines(prefetcher *runs, size_t lines) {
     if (runs->count == 0) {
         return;
     }
-    LK_UNROLL
-    for (size_t index = 0; index < lines; index++) {
-        LK_PREFETCH(runs->base, runs->start + index * runs->stride + runs->at);
-    }
+    lk_prefetch_across(runs->base, runs->start + runs->at, (ptrdiff_t)runs->stride, lines);
     runs->at += LK_CACHE_LINE;
     if (runs->at >= runs->length) {
         runs->at = 0;
@@ -43,7 +40,8 @@ LK_ALWAYS_INLINE void prefetch_lines(prefetcher *runs, size_t lines) {
 
 LK_VECTOR_INLINE void stage_group(const char *src, ptrdiff_t src_col, size_t run, size_t width,
                                   char *stage, prefetcher *output) {
-    for (size_t at = 0; at < run; at = lk_next_tile(at, VECTOR, run)) {
+    LK_UNROLL
+    for (size_t at = 0; at < run; at += VECTOR) {
         lk_vector columns[GROUP];
         LK_UNROLL
         for (size_t index = 0; index < GROUP; index++) {
@@ -61,65 +59,96 @@ LK_VECTOR_INLINE void stage_group(const char *src, ptrdiff_t src_col, size_t run
     }
 }
 
-/* Writes the rows that one lane of every staged group holds: four, two or one of them. */
+/* Writes a vector of each row that one lane of the staged groups holds: of four, two or one. */
+LK_VECTOR_INLINE const char *emit_tile(const char *stage, size_t width, char *dst,
+                                       ptrdiff_t dst_row) {
+    const size_t rows = LK_LANE / (GROUP * width);
+    lk_vector square[GROUP];
+    LK_UNROLL
+    for (size_t index = 0; index < rows; index++) {
+        square[index] =
+            lk_load_lanes(stage + index * LK_STAGE_STRIDE, (ptrdiff_t)(rows * LK_STAGE_STRIDE));
+    }
+    lk_zip_all(square, rows, GROUP * width);
+    LK_UNROLL
+    for (size_t index = 0; index < rows; index++) {
+        lk_store(dst + lk_steps(index, dst_row), square[index]);
+    }
+    return stage + rows * LK_LANES * LK_STAGE_STRIDE;
+}
+
 LK_VECTOR_INLINE void emit_rows(const char *stage, size_t width, size_t run, char *dst,
                                 ptrdiff_t dst_row, prefetcher *next_source) {
-    const size_t rows = LK_LANE / (GROUP * width);
-    for (size_t at = 0; at < run; at = lk_next_tile(at, VECTOR, run)) {
-        if (at % LK_CACHE_LINE == 0) {
-            prefetch_lines(next_source, rows);
-        }
-        lk_vector square[GROUP];
+    size_t at = 0;
+    for (; at + LK_CACHE_LINE <= run; at += LK_CACHE_LINE) {
+        prefetch_lines(next_source, LK_LANE / (GROUP * width));
         LK_UNROLL
-        for (size_t index = 0; index < rows; index++) {
-            square[index] =
-                lk_load_lanes(stage + index * LK_STAGE_STRIDE, (ptrdiff_t)(rows * LK_STAGE_STRIDE));
+        for (size_t part = 0; part < LK_CACHE_LINE; part += VECTOR) {
+            stage = emit_tile(stage, width, dst + at + part, dst_row);
         }
-        stage += rows * LK_LANES * LK_STAGE_STRIDE;
-        lk_zip_all(square, rows, GROUP * width);
-        LK_UNROLL
-        for (size_t index = 0; index < rows; index++) {
-            lk_store(dst + lk_steps(index, dst_row) + at, square[index]);
-        }
+    }
+    for (; at < run; at += VECTOR) {
+        stage = emit_tile(stage, width, dst + lk_min(at, run - VECTOR), dst_row);
     }
 }
 
-LK_VECTOR_INLINE void transpose_staged(const lk_plane *block, char *stage, size_t next,
-                                       size_t width) {
-    const lk_plane p = *block;
+/* Copies the first `run` bytes of each column, which are whole vectors. */
+LK_VECTOR_INLINE void transpose_slice(const lk_plane p, size_t run, size_t width, char *stage,
+                                      prefetcher *output, prefetcher *next_source) {
     const size_t tile = VECTOR / width;
-    prefetcher output = {p.dst, 0, (size_t)p.dst_row, p.cols * width, p.rows, 0};
-    prefetcher next_source = {p.src, next, (size_t)p.src_col, p.rows * width, p.cols, 0};
     char *next_group = stage;
     for (size_t col = 0; col < p.cols; col = lk_next_tile(col, tile, p.cols)) {
         LK_NO_UNROLL
         for (size_t first = col; first < col + tile; first += GROUP) {
-            stage_group(p.src + lk_steps(first, p.src_col), p.src_col, p.rows * width, width,
-                        next_group, &output);
+            stage_group(p.src + lk_steps(first, p.src_col), p.src_col, run, width, next_group,
+                        output);
             next_group += LK_STAGE_STRIDE;
         }
     }
-    for (size_t row = 0; row < p.rows; row = lk_next_tile(row, tile, p.rows)) {
+    for (size_t row = 0; row < run / width; row += tile) {
         LK_NO_UNROLL
         for (size_t part = 0; part < GROUP * LK_LANES; part++) {
             const char *lane = stage + part % GROUP * VECTOR + part / GROUP * LK_LANE;
             const size_t first = row + part * (LK_LANE / (GROUP * width));
             emit_rows(lane, width, p.cols * width, p.dst + lk_steps(first, p.dst_row), p.dst_row,
-                      &next_source);
+                      next_source);
         }
         stage += GROUP * VECTOR;
     }
 }
 
-LK_VECTOR_CODE void lk_transpose_staged_1(const lk_plane *block, char *stage, size_t next) {
+LK_VECTOR_INLINE void slices(const lk_plane p, char *stage, lk_next_block next, size_t width,
+                             size_t run) {
+    const size_t rows = run / width;
+    prefetcher next_source = {p.src, next.src, (size_t)p.src_col, p.rows * width, p.cols, 0};
+    for (size_t row = 0; row < p.rows; row = lk_next_tile(row, rows, p.rows)) {
+        const size_t ahead = row + rows < p.rows ? (row + rows) * (size_t)p.dst_row : next.dst;
+        prefetcher output = {p.dst, ahead, (size_t)p.dst_row, p.cols * width, rows, 0};
+        lk_plane slice = p;
+        slice.src += row * width;
+        slice.dst += lk_steps(row, p.dst_row);
+        transpose_slice(slice, run, width, stage, &output, &next_source);
+    }
+}
+
+LK_VECTOR_INLINE void transpose_staged(const lk_plane *block, char *stage, lk_next_block next,
+                                       size_t width) {
+    if (block->rows * width >= LK_STAGED_RUN) {
+        slices(*block, stage, next, width, LK_STAGED_RUN);
+    } else {
+        slices(*block, stage, next, width, LK_TILE_BYTES);
+    }
+}
+
+LK_VECTOR_CODE void lk_transpose_staged_1(const lk_plane *block, char *stage, lk_next_block next) {
     transpose_staged(block, stage, next, 1);
 }
 
-LK_VECTOR_CODE void lk_transpose_staged_2(const lk_plane *block, char *stage, size_t next) {
+LK_VECTOR_CODE void lk_transpose_staged_2(const lk_plane *block, char *stage, lk_next_block next) {
     transpose_staged(block, stage, next, 2);
 }
 
-LK_VECTOR_CODE void lk_transpose_staged_4(const lk_plane *block, char *stage, size_t next) {
+LK_VECTOR_CODE void lk_transpose_staged_4(const lk_plane *block, char *stage, lk_next_block next) {
     transpose_staged(block, stage, next, 4);
 }
 

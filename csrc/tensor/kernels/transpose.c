@@ -15,7 +15,11 @@
 #include "core/sizes.h"
 #include "tensor/kernels/tile.h"
 
-enum { MAX_CHANNELS = 4 };
+enum {
+    MAX_CHANNELS = 4,
+    TAPS_AHEAD = 2048,   /* bytes of conv weights that are prefetched in the source */
+    TAP_ROW_AHEAD = 128, /* and in each row of the output */
+};
 
 /* Copies the first `rows` rows of a strip, in tiles whose squares lie side by side. It needs a
  * whole tile of columns, and reads a whole lane of each column. */
@@ -24,23 +28,10 @@ LK_VECTOR_INLINE void wide_strip(const lk_plane p, size_t width, size_t rows) {
     for (size_t col = 0; col < p.cols; col = lk_next_tile(col, side * LK_LANES, p.cols)) {
         const char *src = p.src + lk_steps(col, p.src_col);
         char *dst = p.dst + col * width;
-        lk_vector square[LK_MAX_SIDE];
-        LK_UNROLL
-        for (size_t index = 0; index < side; index++) {
-            square[index] =
-                lk_load_lanes(src + lk_steps(index, p.src_col), lk_steps(side, p.src_col));
-        }
-        lk_zip_all(square, side, width);
-        LK_UNROLL
-        for (size_t index = 0; index < rows; index++) {
-            lk_store(dst + lk_steps(index, p.dst_row), square[index]);
-        }
+        lk_wide_tile(src, p.src_col, dst, p.dst_row, width, rows);
         if (p.dst_ahead && col * width % LK_CACHE_LINE == 0) {
-            LK_UNROLL
-            for (size_t index = 0; index < rows; index++) {
-                LK_PREFETCH(dst + lk_steps(index, p.dst_row), p.dst_ahead);
-                LK_PREFETCH(dst + lk_steps(index, p.dst_row), p.src_ahead);
-            }
+            lk_prefetch_across(dst, p.dst_ahead, p.dst_row, rows);
+            lk_prefetch_across(dst, p.src_ahead, p.dst_row, rows);
         }
     }
 }
@@ -78,9 +69,9 @@ LK_ALWAYS_INLINE bool lanes_are_readable(const lk_plane p) {
 }
 
 /* Copies the last columns one element at a time, where reading a whole lane would pass the tensor's
- * end. Returns the plane without them. */
-LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p) {
-    while (p.cols > 0 && !lanes_are_readable(p)) {
+ * end. `row` is where the last lane starts. Returns the plane without them. */
+LK_ALWAYS_INLINE lk_plane trim_unreadable(lk_plane p, size_t row) {
+    while (p.cols > 0 && !lanes_are_readable(rows_from(p, row))) {
         p.cols--;
         lk_plane column = p;
         column.src += lk_steps(p.cols, p.src_col);
@@ -115,7 +106,7 @@ LK_VECTOR_INLINE void ragged_tile(const lk_plane p, size_t width, size_t rows) {
 /* Copies the rows that are left below the last whole strip. */
 LK_VECTOR_INLINE void last_strip(lk_plane p, size_t width) {
     const size_t side = LK_LANE / width;
-    p = trim_unreadable(p);
+    p = trim_unreadable(p, 0);
     if (p.cols < side) {
         const lk_plane rest = p;
         lk_gather(&rest, LK_ONE_PLANE);
@@ -289,6 +280,41 @@ LK_VECTOR_INLINE bool try_channels(const lk_plane p, const lk_copy_axis batch, s
     return false;
 }
 
+/* Copies `rows` taps, from tap `row` on, of a cache line of columns. */
+LK_VECTOR_INLINE void line_of_taps(const char *src, char *dst, ptrdiff_t dst_row, size_t width,
+                                   size_t taps, size_t row, size_t rows) {
+    lk_wide_line(src + row * width, (ptrdiff_t)(taps * width), dst, dst_row, width, rows);
+    lk_prefetch_across(src, TAPS_AHEAD + row * LK_CACHE_LINE, LK_CACHE_LINE, rows);
+    /* Narrower elements wait for the shuffles, and not for memory. */
+    if (width == 4) {
+        lk_prefetch_across(dst, TAP_ROW_AHEAD, dst_row, rows);
+    }
+}
+
+/* Takes all taps of a cache line of columns before the next, so that the source is read in order.
+ */
+LK_VECTOR_INLINE void transpose_taps(lk_plane p, size_t width, size_t taps) {
+    const size_t side = LK_LANE / width;
+    const size_t line = LK_CACHE_LINE / width;
+    /* A column is over half a lane long, so only the last one can be unreadable. */
+    if (p.cols < line + !lanes_are_readable(rows_from(p, taps - taps % side))) {
+        transpose_strips(p, width);
+        return;
+    }
+    p.cols = trim_unreadable(p, taps - taps % side).cols;
+    for (size_t col = 0; col < p.cols; col = lk_next_tile(col, line, p.cols)) {
+        const char *src = p.src + col * taps * width;
+        char *dst = p.dst + col * width;
+        size_t row = 0;
+        LK_NO_UNROLL
+        for (; row + side <= taps; row += side) {
+            line_of_taps(src, dst, p.dst_row, width, taps, row, side);
+            dst += lk_steps(side, p.dst_row);
+        }
+        line_of_taps(src, dst, p.dst_row, width, taps, row, taps % side);
+    }
+}
+
 /* Copies conv weights from channels first to channels last. With the kernel's size as a constant,
  * every load has a fixed offset. Returns false for any other plane. */
 LK_VECTOR_INLINE bool try_conv_kernel(lk_plane p, const lk_copy_axis batch, size_t width,
@@ -299,7 +325,7 @@ LK_VECTOR_INLINE bool try_conv_kernel(lk_plane p, const lk_copy_axis batch, size
     p.rows = taps;
     p.src_row = (ptrdiff_t)width;
     p.src_col = (ptrdiff_t)(taps * width);
-    FOR_EACH_PLANE(transpose_strips, width)
+    FOR_EACH_PLANE(transpose_taps, width, taps)
     return true;
 }
 

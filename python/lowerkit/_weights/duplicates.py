@@ -13,7 +13,7 @@ _CHUNK_BYTES = 1 << 16
 
 
 def spots(size: int) -> NDArray[np.int64]:
-    """Where to take samples. They step by the golden ratio, so they line up with no shape's rows."""
+    """Where to take samples. They step by the golden ratio, to line up with no shape's rows."""
     return (np.arange(min(size, _SAMPLE_SIZE)) * 0.6180339887 % 1 * size).astype(np.int64)
 
 

@@ -6,12 +6,23 @@ from typing import Any
 
 import torch
 
-from lowerkit._frames import as_if_direct
+from lowerkit._frames import PACKAGE, as_if_direct
 from lowerkit._hooks.contract import Patch, Stock, is_called_from, require_mentions
 from lowerkit.onnx._torchscript import weight_steps
 
 _FOLD_NORMS = "_jit_pass_onnx_eval_peephole"
 _FOLD_CONSTANTS = "_jit_pass_onnx_constant_fold"
+# The other steps that get the weights after the fold.
+_LATER_PASSES = """
+    _jit_pass_onnx_graph_shape_type_inference _jit_pass_onnx_eliminate_unused_items
+    _jit_pass_filter_non_tensor_arguments _jit_pass_onnx_deduplicate_initializers
+"""
+
+
+def _is_another_librarys(step: Any) -> bool:
+    while inspect.isfunction(step) and step.__code__.co_filename.startswith(PACKAGE):
+        step = getattr(step, "__wrapped__", None)
+    return not inspect.isbuiltin(step)
 
 
 def install(host: ModuleType, patch: Patch) -> None:
@@ -21,8 +32,12 @@ def install(host: ModuleType, patch: Patch) -> None:
 
     def fold_norms(stock: Stock, graph: Any, params: Any) -> Any:
         stock, export = as_if_direct(stock), weight_steps.this_export.get()
-        # Any other caller may read the weights.
-        if export is None or not is_called_from(*callers):
+        if export is None:
+            return stock(graph, params)
+        passes = [getattr(torch._C, name) for name in (_FOLD_CONSTANTS, *_LATER_PASSES.split())]
+        is_watched = any(map(_is_another_librarys, [*passes, torch._C.Graph._export_onnx]))  # type: ignore[attr-defined]
+        if is_watched or not is_called_from(*callers):
+            patch.count_skipped_step("another library may read the weights")
             return stock(graph, params)
         params = export.folds.fold(stock, graph, params)
         if export.folds:

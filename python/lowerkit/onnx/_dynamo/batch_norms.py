@@ -2,7 +2,7 @@
 
 Stock's rule runs on a few ones in place of the weights, which gives the factor of each channel.
 The product is computed when it is read, from a copy-on-write view of the weights, so a later change
-to the model does not reach it. Where torch can give no such view, it goes to a scratch file at once.
+to the model does not reach it. Where torch can give no such view, it goes to a scratch file.
 """
 
 import functools

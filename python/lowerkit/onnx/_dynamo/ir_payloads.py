@@ -22,7 +22,7 @@ _TINY_BYTES = 256
 
 
 class ComputedTensor(ir.Tensor):  # type: ignore[misc]
-    """Takes no memory until someone asks for its array, which it then keeps, as they may edit it."""
+    """Takes no memory until its array is asked for. It then keeps that, since it may be edited."""
 
     def __init__(
         self, fetch: Callable[[], Iterator[stream.Segment]], dtype: Any, dims: Sequence[int]

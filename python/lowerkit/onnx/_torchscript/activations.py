@@ -1,7 +1,7 @@
 """Lets go of a convolution's output that only a batch norm's backward would read.
 
-The exporter traces with autograd on, and those outputs are half of what autograd then holds. A model
-may still run a backward, in its `forward` or later. The convolution is then computed again.
+The exporter traces with autograd on, and those outputs are half of what autograd then holds. A
+model may still run a backward, in its `forward` or later. The convolution then runs again.
 """
 
 import contextlib
