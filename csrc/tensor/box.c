@@ -21,7 +21,7 @@ enum {
     LONG_RUN = 512,       /* bytes: a run of this length is read from memory at full speed */
     BLOCK_SIDE = 128,     /* the most columns in a block, if they are distant */
     CACHE_SETS = 64,      /* of an L1 cache */
-    FREE_WAYS = 6,        /* lines of one set that columns can take and still stay in it */
+    CROWD = 16,           /* the most columns in one set that are worth reading without a stage */
     NEAR_AHEAD = 8192,    /* bytes: a prefetch this far ahead is in time */
     FAR_AHEAD = 262144,   /* bytes: one further ahead may be evicted before it is used */
     CACHED_BOX = 6 << 20, /* bytes: a smaller box may be in cache, where prefetches only cost */
@@ -203,11 +203,11 @@ static size_t thin_block_length(size_t short_side) {
     return THIN_BLOCK / short_side / LK_CACHE_LINE * LK_CACHE_LINE;
 }
 
-/* Whether lines at this stride would evict each other from an L1 cache. */
-static bool are_crowded(size_t count, ptrdiff_t stride) {
+/* Whether more than `most` of these lines fall in one set of an L1 cache. */
+static bool are_crowded(size_t count, ptrdiff_t stride, size_t most) {
     size_t taken[CACHE_SETS] = {0};
     for (size_t index = 0; index < count; index++) {
-        if (++taken[index * lk_magnitude(stride) / LK_CACHE_LINE % CACHE_SETS] > FREE_WAYS) {
+        if (++taken[index * lk_magnitude(stride) / LK_CACHE_LINE % CACHE_SETS] > most) {
             return true;
         }
     }
@@ -215,13 +215,14 @@ static bool are_crowded(size_t count, ptrdiff_t stride) {
 }
 
 static bool needs_stage(const lk_plane *plane) {
-    /* Single bytes make strips of 16 short rows, which cannot hide the wait for memory. */
+    /* Single bytes need strips of 16 rows. Those gain only in the cache, and on unaligned rows. */
     if (plane->width == 1 &&
-        (plane->rows * plane->cols > CACHED_BOX || are_crowded(16, plane->dst_row))) {
+        (plane->rows * plane->cols > CACHED_BOX ||
+         lk_magnitude(plane->dst_row) % LK_TILE_BYTES == 0 || are_crowded(16, plane->dst_row, 6))) {
         return true;
     }
     return lk_min(plane->rows, plane->cols) * plane->width < LK_CACHE_LINE ||
-           are_crowded(lk_min(plane->cols, BLOCK_SIDE), plane->src_col);
+           are_crowded(lk_min(plane->cols, BLOCK_SIDE), plane->src_col, CROWD);
 }
 
 static void choose_kernels(schedule *job, const lk_kernels *kernels) {

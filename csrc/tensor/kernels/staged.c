@@ -123,7 +123,9 @@ LK_VECTOR_INLINE void slices(const lk_plane p, char *stage, lk_next_block next, 
     prefetcher next_source = {p.src, next.src, (size_t)p.src_col, p.rows * width, p.cols, 0};
     for (size_t row = 0; row < p.rows; row = lk_next_tile(row, rows, p.rows)) {
         const size_t ahead = row + rows < p.rows ? (row + rows) * (size_t)p.dst_row : next.dst;
-        prefetcher output = {p.dst, ahead, (size_t)p.dst_row, p.cols * width, rows, 0};
+        /* A line that a row shares with the block on its left is in the cache already. */
+        prefetcher output = {
+            p.dst, ahead + LK_CACHE_LINE - 1, (size_t)p.dst_row, p.cols * width, rows, 0};
         lk_plane slice = p;
         slice.src += row * width;
         slice.dst += lk_steps(row, p.dst_row);
