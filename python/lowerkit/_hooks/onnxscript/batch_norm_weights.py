@@ -24,7 +24,7 @@ def install(host: ModuleType, patch: Patch) -> None:
     require_fingerprint(host, _REPLACED.split(), {"a3fd04dcb0": "onnxscript 0.7.2"})
     # A rule holds its bound `rewrite`, so a change to that class would not reach it.
     fusions = {rule._replacement_pattern for rule in host.rules}
-    [pattern_class] = set(map(type, fusions))
+    pattern_class: Any = type(host.fuse_batchnorm_into_conv_rule._replacement_pattern)
     require_parameters(pattern_class.get_replacement, "self", "match", exactly=True)
 
     def replace(stock: Stock, pattern: Any, match: Any) -> Any:

@@ -35,7 +35,7 @@ def install(host: ModuleType, patch: Patch) -> None:
         if export is None:
             return stock(graph, params)
         passes = [getattr(torch._C, name) for name in (_FOLD_CONSTANTS, *_LATER_PASSES.split())]
-        is_watched = any(map(_is_another_librarys, [*passes, torch._C.Graph._export_onnx]))  # type: ignore[attr-defined]
+        is_watched = any(map(_is_another_librarys, [*passes, torch._C.Graph._export_onnx]))
         if is_watched or not is_called_from(*callers):
             patch.count_skipped_step("another library may read the weights")
             return stock(graph, params)
