@@ -22,7 +22,7 @@ _LATER_PASSES = """
 def _is_another_librarys(step: Any) -> bool:
     while inspect.isfunction(step) and step.__code__.co_filename.startswith(PACKAGE):
         step = getattr(step, "__wrapped__", None)
-    return not inspect.isbuiltin(step)
+    return not inspect.isbuiltin(getattr(step, "__func__", step))
 
 
 def install(host: ModuleType, patch: Patch) -> None:
