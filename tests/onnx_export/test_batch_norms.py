@@ -365,12 +365,12 @@ def test_a_model_trains_on_after_its_weights_were_shared():
     models.append(copy.deepcopy(models[0]))
     with served_by("batch_norm_weights"):
         exported = optimized(conv(weights=lambda _: _core.TorchTensor(models[1][0].weight)))
-    before, inputs = described(exported), image()
+    before, inputs = ir.to_proto(exported), image()
     for model in models:
         model.train()(*inputs).square().sum().backward()
         torch.optim.Adam(model.parameters(), fused=True).step()
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
-    assert described(exported) == before
+    assert ir.to_proto(exported) == before
 
 
 def test_scripted_branches():
