@@ -18,7 +18,6 @@ CASES = [
     (models.BERT, 13, 5),
     ("openai-community/gpt2", 14, 5),
     (models.SMOLLM, 14, 3),
-    (models.RESNET, 13, 7),
     ("tiny", 13, 301),
 ]
 
