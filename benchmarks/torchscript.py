@@ -18,6 +18,7 @@ CASES = [
     (models.BERT, 13, 5),
     ("openai-community/gpt2", 14, 5),
     (models.SMOLLM, 14, 3),
+    (models.RESNET, 13, 7),
     ("tiny", 13, 301),
 ]
 
@@ -43,5 +44,6 @@ def huge_page_row() -> list[str]:
 
 
 def main() -> None:
-    rows = (row(*case) if case else huge_page_row() for case in [*CASES, None])
+    cases = [case for case in CASES if case[0] != models.RESNET]  # the weights suite has that
+    rows = (row(*case) if case else huge_page_row() for case in [*cases, None])
     harness.print_table("TorchScript exporter", ["Model (opset)", *harness.COMPARISON], rows)
