@@ -44,5 +44,6 @@ def huge_page_row() -> list[str]:
 
 
 def main() -> None:
-    rows = (row(*case) if case else huge_page_row() for case in [*CASES, None])
+    cases = [case for case in CASES if case[0] != models.RESNET]  # the weights suite has that
+    rows = (row(*case) if case else huge_page_row() for case in [*cases, None])
     harness.print_table("TorchScript exporter", ["Model (opset)", *harness.COMPARISON], rows)
