@@ -3,6 +3,8 @@
 import logging
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import onnxscript.optimizer
 import onnxscript.version_converter
 import pytest
@@ -33,6 +35,24 @@ def test_a_random_model(seed):
 @pytest.mark.parametrize("step", STEPS)
 def test_each_kind_of_fold(step, rows):
     kit.same_as_stock(applying(fold, chain(getattr(Builder, step), rows=rows)), "repeated_folds")
+
+
+def test_under_a_low_limit_a_shared_input_is_not_folded():
+    def build():
+        model = ir.from_proto(
+            onnx.parser.parse_model(
+                """<ir_version: 10, opset_import: ["": 20]>
+                g (float[6,1] x) => (float[6,1] y, float[6,1] z, float[1,6] w)
+                <float[1,6] a = {1, 2, 3, 4, 5, 6}, float[1,6] b = {1, 2, 3, 4, 5, 6}> {
+                    p = Transpose(a)  y = Add(x, p)  q = Transpose(b)  z = Add(x, q)
+                    t = Transpose(x)  w = Add(t, b) }"""
+            )
+        )
+        for value in model.graph.initializers.values():
+            value.const_value = ir.Tensor(value.const_value.numpy().copy(), name=value.name)
+        return model
+
+    kit.same_as_stock(applying(lambda m: fold(m, input_size_limit=4), build), "repeated_folds")
 
 
 def test_a_repeat_is_not_evaluated_again(monkeypatch):

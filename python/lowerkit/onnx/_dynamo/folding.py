@@ -258,7 +258,8 @@ class Folding:
             raise UnrepeatableError("the operator has a custom evaluator")
         outputs = [(index, *changes(value)) for index, value in enumerate(node._outputs)]
         tensors = [None if value is None else value._const_value for value in node._inputs]
-        large = {i for i, t in enumerate(tensors) if t is not None and t.size > _SMALL}
+        small = min(_SMALL, self._folder.input_size_limit)
+        large = {i for i, t in enumerate(tensors) if t is not None and t.size > small}
         partial = _Outcome(outputs, is_partial=True)
         if has_spoken or any(n not in EVALUATORS or EVALUATORS[n] in large for n in names):
             return partial
