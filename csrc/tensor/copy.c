@@ -7,6 +7,8 @@
 /* The least work for a thread that has no core of its own, and so may be kept waiting for
  * milliseconds. */
 #define BYTES_PER_WAITING_THREAD (24 * LK_MIB)
+/* Below this, starting a second thread costs more than it saves on some shapes. */
+#define LEAST_SHARED_BYTES (6 * LK_MIB)
 /* The least work in a slice, and the least of its runs in the source. */
 #define SLICE_BYTES (512 * LK_KIB)
 #define SLICE_RUN ((size_t)512)
@@ -122,6 +124,9 @@ static bool copy_box(const lk_engine *engine, const lk_box *box, size_t bytes, c
 }
 
 size_t lk_useful_threads(size_t most, size_t bytes) {
+    if (bytes < LEAST_SHARED_BYTES) {
+        return 1;
+    }
     const size_t wanted = lk_max(lk_min(most, bytes / LK_BYTES_PER_THREAD), 1);
     const size_t anyway = lk_max(bytes / BYTES_PER_WAITING_THREAD, 1);
     return wanted <= anyway ? wanted : lk_max(1 + lk_min(wanted - 1, lk_idle_cores()), anyway);
