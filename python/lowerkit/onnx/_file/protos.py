@@ -42,6 +42,16 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(entry): entry.version for entry in owner.opset_import}
 
 
+def attribute_of(node: NodeProto | None, name: str) -> Any:
+    """The node's attribute of that name, or None."""
+    return next((each for each in node.attribute[:] if each.name == name), None) if node else None
+
+
+def integer_of(node: NodeProto, name: str) -> int:
+    """The value of an integer attribute, or 0 if it is not set."""
+    return int(getattr(attribute_of(node, name), "i", 0))
+
+
 def element_count(tensor: Any) -> int:
     """The product of the dims, or -1 for a shape that no tensor can have."""
     dims = tensor.dims[:]

@@ -44,27 +44,19 @@ def _producer(scope: Scope, name: str) -> Any:
     return scope.home_of(name).definitions.get(name)
 
 
-def _attribute(node: NodeProto, name: str) -> Any:
-    return next((each for each in node.attribute if each.name == name), None)
-
-
-def _integer(node: NodeProto, name: str) -> int:
-    return int(getattr(_attribute(node, name), "i", 0))
-
-
 def _weight_shape(scope: Scope, name: str) -> list[int] | None:
     """The shape of a constant, which may have been cast, dequantized or transposed."""
     is_reversed = False
     for _ in range(_LONGEST_CHAIN):
         found = _producer(scope, name)
-        if isinstance(found, NodeProto) and (value := _attribute(found, "value")):
+        if isinstance(found, NodeProto) and (value := protos.attribute_of(found, "value")):
             found = value.t
         if isinstance(found, TensorProto):
             return list(found.dims[::-1] if is_reversed else found.dims[:])
         if not isinstance(found, NodeProto) or not found.input:
             break
         if found.op_type == "Transpose":
-            is_reversed ^= list(getattr(_attribute(found, "perm"), "ints", ())) != [0, 1]
+            is_reversed ^= list(getattr(protos.attribute_of(found, "perm"), "ints", ())) != [0, 1]
         elif found.op_type not in (*_COPIES, "DequantizeLinear"):
             break
         name = found.input[0]
@@ -83,14 +75,18 @@ def _vocabularies(space: Namespace) -> set[int]:
 
 def _matrix_of(scope: Scope, node: NodeProto) -> list[int] | None:
     """The rows and columns of the weight that the node multiplies its first input by."""
-    if len(node.input) < 2 or _integer(node, "transA"):
+    if len(node.input) < 2 or protos.integer_of(node, "transA"):
         return None
     if node.op_type == "MatMulNBits":
-        return [_integer(node, "K"), _integer(node, "N")]
+        return [protos.integer_of(node, "K"), protos.integer_of(node, "N")]
     if node.op_type not in ("MatMul", "Gemm", "MatMulInteger"):
         return None
     shape = _weight_shape(scope, node.input[1])
-    return None if not shape or len(shape) != 2 else shape[:: -1 if _integer(node, "transB") else 1]
+    return (
+        None
+        if not shape or len(shape) != 2
+        else shape[:: -1 if protos.integer_of(node, "transB") else 1]
+    )
 
 
 def _before(scope: Scope, name: str, op_type: str) -> str | None:

@@ -59,7 +59,7 @@ def fold_in_proto(model: ModelProto) -> int:
             tensor = home.fixed_initializer(name)
             if tensor is None or read[0].uses[source] != 1 or source in annotated:
                 continue
-            given = next((a.ints for a in node.attribute if a.name == "perm"), None)
+            given = getattr(protos.attribute_of(node, "perm"), "ints", None)
             perm = _checked(given, len(tensor.dims))
             if perm is not None and (weight in folded or weights.can_permute(tensor)):
                 folded[weight] = [folded[weight][a] for a in perm] if weight in folded else perm

@@ -19,16 +19,12 @@ _COPIES = ("Cast", "CastLike", "Identity")
 _TAKE_ANY_TYPE = ("Cast", "CastLike", "Shape", "Size")
 
 
-def _integer(node: NodeProto, name: str | None) -> int:
-    return next((int(each.i) for each in node.attribute[:] if each.name == name), 0)
-
-
 def _stated_type(node: NodeProto, schema: Schema) -> str | None:
     if schema.name == "Optional":
         return next((types.spell(each.tp) for each in node.attribute), None)
     if schema.name == "LayerNormalization":
-        return types.tensor_of(_integer(node, "stash_type") or types.FLOAT32)
-    return schema.type_attribute and types.tensor_of(_integer(node, schema.type_attribute))
+        return types.tensor_of(protos.integer_of(node, "stash_type") or types.FLOAT32)
+    return schema.type_attribute and types.tensor_of(protos.integer_of(node, schema.type_attribute))
 
 
 def _tensor_in(node: NodeProto) -> TensorProto | None:
@@ -52,7 +48,7 @@ def _layout(node: NodeProto, body: Scope, version: int) -> tuple[int, int, int] 
     if node.op_type == "Loop":
         return 0, 2, len(node.input) - 2
     if node.op_type == "Scan":
-        return int(version < 9), 0, len(body.inputs) - _integer(node, "num_scan_inputs")
+        return int(version < 9), 0, len(body.inputs) - protos.integer_of(node, "num_scan_inputs")
     return {"If": (1, 0, 0), "SequenceMap": (0, 0, 0)}.get(node.op_type)
 
 
@@ -117,7 +113,7 @@ class _Reader:
         for entry in zip(scope.nodes, scope.callees, scope.reads, scope.writes, strict=True):
             self._read_node(scope, *entry)
 
-    def _leave_alone(self, scope: Scope, node: NodeProto, op: str, reason: Reason) -> Step:
+    def _leave_alone(self, scope: Scope, node: NodeProto, reason: Reason) -> None:
         """Makes a step of a node whose values keep their types, also those of its subgraphs."""
         for body in scope.bodies.get(id(node), ()):
             edge = self._step(steps.LINK, None, Mode.AS_IT_IS)
@@ -126,13 +122,12 @@ class _Reader:
             self.read_nodes(body)
             for position, info in enumerate(body.body.output):
                 self._use(body, info.name, edge, None, position)
-        step = self._step(op, node, Mode.AS_IT_IS, reason)
+        step = self._step("", node, Mode.AS_IT_IS, reason)
         for position, name in enumerate(node.input[:]):
             if name:
                 self._use(scope, name, step, node, position)
         for name in filter(None, node.output[:]):
             self._define(scope, name, None, step, node)
-        return step
 
     def _read_node(
         self, scope: Scope, node: NodeProto, key: protos.Key, reads: list[str], writes: list[str]
@@ -150,7 +145,7 @@ class _Reader:
         else:
             is_read = self._read_operator(scope, node, op, schema, reads, writes, is_kept)
         if not is_read:
-            self._leave_alone(scope, node, "", Reason.ASKED if is_kept else Reason.UNKNOWN)
+            self._leave_alone(scope, node, Reason.ASKED if is_kept else Reason.UNKNOWN)
 
     def _restrict(self, step: Step, is_kept: bool, is_typed: bool, has_target: bool) -> None:
         if is_kept or not is_typed:

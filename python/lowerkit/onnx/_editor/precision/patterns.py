@@ -33,10 +33,6 @@ class Finding(NamedTuple):
     number: float | None = None  # the value of a constant that does not fit
 
 
-def _attribute(step: Step, name: str) -> Any:
-    return next((a for a in (step.node.attribute if step.node else ()) if a.name == name), None)
-
-
 def _is_a_divisor(constant: Step) -> bool:
     """Or is read in another way in which its smallest values matter most."""
     return any(ops.SHRINKING.get(u.step.op) == u.position for u in constant.results[0].uses)
@@ -114,7 +110,11 @@ class Finder:
 
     def _counts(self, step: Step) -> bool:
         found = {use.position: self._origins.of(use.value) for use in step.uses}
-        to = _attribute(step, "to") if step.op in ops.CASTS and not step.results else None
+        to = (
+            protos.attribute_of(step.node, "to")
+            if step.op in ops.CASTS and not step.results
+            else None
+        )
         if (
             step.op in ops.ROUNDING
             or step.op in ops.COMPARISONS
@@ -124,7 +124,9 @@ class Finder:
         return step.op == "Range" or found.get(ops.SHRINKING.get(step.op, -1)) is Origin.COUNTS
 
     def _lacks_a_kernel(self, step: Step) -> bool:
-        reduction = _attribute(step, "reduction") if step.op.startswith("Scatter") else None
+        reduction = (
+            protos.attribute_of(step.node, "reduction") if step.op.startswith("Scatter") else None
+        )
         is_missing = step.op in ops.WITHOUT_FLOAT16_KERNEL or (reduction and reduction.s != b"none")
         return bool(is_missing) and self._target == TensorProto.FLOAT16
 

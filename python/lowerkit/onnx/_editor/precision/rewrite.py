@@ -19,7 +19,7 @@ _INNER_TYPES = dict.fromkeys(
 
 
 def _set_integer(node: NodeProto, name: str, number: int) -> None:
-    found = next((each for each in node.attribute if each.name == name), None)
+    found = protos.attribute_of(node, name)
     (found or node.attribute.add(name=name, type=AttributeProto.INT)).i = number
 
 
