@@ -193,12 +193,15 @@ def test_real_networks(name, dynamo, tmp_path):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", [models.BERT, models.GPT2, models.SMOLLM])
 def test_a_real_bfloat16_export_matches_eager_in_float32(name, tmp_path):
-    """The export's constants, such as those of GPT-2's GELU, have been rounded to bfloat16."""
+    """The export has rounded the constants of GPT-2's GELU to bfloat16, so eager gets those."""
     job = jobs.from_hub(name, 2)
     job.model.to(torch.bfloat16)
     with lowerkit.patched():
         jobs.export(job, path := tmp_path / "model.onnx", dynamo=True)
     assert "--to float32" in lowerkit.check(job.model, path, job.inputs()).reason
     edit(path, path, "--to", "float32", "--convert-io")
+    scale, cubic = torch.tensor([(2 / torch.pi) ** 0.5, 0.044715]).bfloat16().tolist()
+    for block in job.model.model.h if name == models.GPT2 else ():
+        block.mlp.act.forward = lambda x: x / 2 * (1 + torch.tanh(scale * (x + cubic * x**3)))
     report = lowerkit.check(job.model.float(), path, job.inputs(), rtol=3e-2)
     assert report.ok, report
