@@ -23,7 +23,7 @@ class Environment(NamedTuple):
     tests: str = "tests"
 
 
-_TOOLS = "expecttest pytest pytest-xdist safetensors setuptools tqdm"
+_TOOLS = "expecttest pytest pytest-xdist safetensors setuptools tqdm transformers==5.27.1"
 _ONNX = "onnx==1.21.0 onnx-ir==1.2.0 onnxscript==0.7.2 onnxruntime==1.32.0"
 _NEWEST_ONNX = "onnx==1.24.0 onnx-ir==1.2.0 onnxscript==0.7.2 onnxruntime==1.32.0"
 _ARM_TESTS = "tests/arm tests/patching"
