@@ -214,10 +214,10 @@ static bool are_crowded(size_t count, ptrdiff_t stride, size_t most) {
     return false;
 }
 
-static bool needs_stage(const lk_plane *plane) {
+static bool needs_stage(const lk_plane *plane, const lk_box *box) {
     /* Single bytes need strips of 16 rows. Those gain only in the cache, and on unaligned rows. */
     if (plane->width == 1 &&
-        (plane->rows * plane->cols > CACHED_BOX ||
+        (box->whole_bytes > CACHED_BOX ||
          lk_magnitude(plane->dst_row) % LK_TILE_BYTES == 0 || are_crowded(16, plane->dst_row, 6))) {
         return true;
     }
@@ -225,7 +225,7 @@ static bool needs_stage(const lk_plane *plane) {
            are_crowded(lk_min(plane->cols, BLOCK_SIDE), plane->src_col, CROWD);
 }
 
-static void choose_kernels(schedule *job, const lk_kernels *kernels) {
+static void choose_kernels(schedule *job, const lk_box *box, const lk_kernels *kernels) {
     const lk_plane *plane = &job->plane;
     const size_t width = plane->width;
     job->move = lk_gather;
@@ -239,7 +239,7 @@ static void choose_kernels(schedule *job, const lk_kernels *kernels) {
     if (lk_magnitude(plane->src_col) >= FAR_COLUMNS && plane->cols > FOLLOWED_COLS &&
         lk_min(plane->rows, plane->cols) * width >= LK_TILE_BYTES &&
         plane->rows * plane->cols * width > CACHED_PLANE) {
-        if (needs_stage(plane)) {
+        if (needs_stage(plane, box)) {
             job->move_staged = kernels->transpose_staged[width];
         } else {
             job->move_direct = kernels->transpose_direct[width];
@@ -286,7 +286,7 @@ static void choose_prefetch(schedule *job, const lk_box *box) {
     }
     const lk_copy_axis *planes = &job->outer[job->outer_rank - 1];
     if (planes->src == (ptrdiff_t)bytes && planes->dst == planes->src &&
-        planes->extent * bytes > CACHED_BOX) {
+        box->whole_bytes > CACHED_BOX) {
         plane->dst_ahead = lk_max(bytes, NEAR_AHEAD);
         plane->src_ahead = plane->dst_ahead + ((uintptr_t)box->src - (uintptr_t)box->dst);
     }
@@ -297,7 +297,7 @@ bool lk_box_copy(const lk_box *box, const lk_kernels *kernels, const lk_cast *ca
     schedule job;
     job.cast = cast ? cast->kernel : NULL;
     choose_plane(&job, box, cast ? cast->item_size : box->item_size);
-    choose_kernels(&job, kernels);
+    choose_kernels(&job, box, kernels);
     choose_blocks(&job);
     choose_prefetch(&job, box);
     const size_t width = job.plane.width;

@@ -93,8 +93,9 @@ static void copy_slices(void *context, size_t part) {
     }
 }
 
-static bool copy_box(const lk_engine *engine, const lk_box *box, size_t bytes, const lk_cast *cast,
+static bool copy_box(const lk_engine *engine, const lk_box *box, const lk_cast *cast,
                      lk_status *status) {
+    const size_t bytes = box->whole_bytes;
     const size_t parts =
         lk_min(lk_min(engine->threads, LK_MAX_THREADS), bytes / LK_BYTES_PER_THREAD);
     if (parts <= 1) {
@@ -170,7 +171,8 @@ bool lk_copy(const lk_engine *engine, const lk_view *view, size_t first, size_t 
         lk_box box;
         size_t items = next_box(view, first + done, count - done, out_size, &box);
         box.dst = dst + done * out_size;
-        if (!copy_box(engine, &box, items * lk_max(out_size, view->item_size), cast, status)) {
+        box.whole_bytes = items * lk_max(out_size, view->item_size);
+        if (!copy_box(engine, &box, cast, status)) {
             return false;
         }
         done += items;
