@@ -15,7 +15,7 @@ from torch import nn
 import lowerkit
 from lowerkit._weights import lazy_copies
 from lowerkit._weights.lent_bytes import LentBytes
-from support import served_by
+from support import output_of, served_by
 from support.hosts import has
 from support.lowerings import files_of, lowers_like_stock, method_of, steps_like_stock, whole
 from support.programs import Function
@@ -63,6 +63,46 @@ def test_the_file_is_written_from_the_model_s_memory_and_ignores_later_training(
     torch.optim.Adam(model.parameters(), lr=1, fused=True).step()
     assert not torch.equal(weight, before)
     assert files_of(ours) == files_of(stock)
+
+
+def free_and_refill(weight):
+    storage, count = weight.untyped_storage(), weight.nbytes
+    storage.resize_(0)
+    storage.resize_(count)
+
+
+RESIZES = {
+    "storage": free_and_refill,
+    "tensor": lambda weight: weight.resize_(2 * WIDTH, WIDTH),
+    "like another": lambda weight: weight.resize_as_(torch.empty(2 * WIDTH, WIDTH)),
+}
+
+
+@pytest.mark.parametrize("resize", RESIZES)
+def test_a_lent_weight_can_be_resized_and_written_to(resize):
+    model, args = wide()
+    weight = model.requires_grad_(False).linear.weight
+    *_, stock = whole(torch.export.export(model, args))
+    with served_by("lazy_weights", "xnnpack_weights"):
+        *_, ours = whole(torch.export.export(model, args))
+    assert lazy_copies.is_shared(weight)
+    RESIZES[resize](weight)
+    assert weight.fill_(1).all()
+    assert files_of(ours) == files_of(stock)
+
+
+def test_the_guards_of_resizing_go_with_the_last_shared_storage():
+    script = """
+        import torch
+        from lowerkit._weights import lazy_copies
+
+        weight = torch.ones(1 << 20)
+        lazy_copies.of_storage(weight.untyped_storage())
+        print(weight.resize_(1 << 21).fill_(2).sum().item())
+        del weight
+        print("resize_" in {*vars(torch.Tensor), *vars(torch.UntypedStorage)})
+    """
+    assert output_of(script).split() == ["4194304.0", "False"]
 
 
 @pytest.mark.parametrize("hand_out", [torch.Tensor.numpy, np.from_dlpack])

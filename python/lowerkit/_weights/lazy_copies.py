@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lowerkit._weights import resizes
+
 # Below this a real copy costs little.
 MIN_BYTES = 256 << 10
 _C: Any = torch._C
@@ -15,7 +17,10 @@ _C: Any = torch._C
 def _share(storage: Any) -> Any:
     with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-        return torch._lazy_clone(whole).untyped_storage()
+        copy = torch._lazy_clone(whole).untyped_storage()
+    resizes.guard(storage)
+    resizes.guard(copy)
+    return copy
 
 
 def of_storage(storage: Any) -> Any:
