@@ -19,6 +19,7 @@ import lowerkit
 from hardening.savers import editing_saver, program_saver, tracing_saver
 from lowerkit._hooks import HOOKS
 from onnx_edit import kit
+from onnx_io import kit as io_kit
 from opset13 import oracle
 from support import OWNERS, hosts, listing, maps
 
@@ -68,12 +69,24 @@ def xnnpack_lowering(folder):
     from support import lowerings
 
     model, inputs, _ = repeated_layers()
+    model.append(nn.Linear(24, 3000))  # large enough to be lent
     return lambda: list(lowerings.whole(torch.export.export(model, inputs)))[-1].buffer
 
 
 def operators(folder):
     module, x = oracle.Probed(lambda x: x.softmax(0).split(2), probed=False), torch.ones(5)
     return lambda: oracle.export_module(module, (x,))
+
+
+def onnx_functions(folder):
+    onnx.save(io_kit.plain(), source := folder / "plain.onnx")
+
+    def save(path):
+        model = onnx.shape_inference.infer_shapes(onnx.load(source))
+        onnx.checker.check_model(model)
+        onnx.save(model, path)
+
+    return save
 
 
 def edits(folder):
@@ -161,6 +174,7 @@ _ALL_JOBS = {
     "decomposed program": Job("replay", decomposed_program, is_slow=True, is_for_threads=False),
     "XNNPACK lowering": Job("retrace", xnnpack_lowering, is_slow=True, is_for_threads=False),
     "operators": Job("opset13_rules", operators),
+    "onnx's functions": Job("model_save", saved_files(onnx_functions)),
     "edits": Job("helper_methods", edits),
     "edited file": Job(None, saved_files(editing_saver)),
     "TOSA constants": Job("arm_nodes", tosa_constants),

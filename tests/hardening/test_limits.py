@@ -1,5 +1,6 @@
 """Past each limit of docs/limits.md, the refusal is quick and needs little memory."""
 
+import functools
 import io
 
 import numpy as np
@@ -18,6 +19,7 @@ from onnx_edit import kit, test_unrolling
 from onnx_export.test_program_save import program_of
 from support.limits import memory_cap, refused, vast
 from support.onnx_files import Computed
+from support.programs import needs_replay
 
 
 def test_the_cap_holds():
@@ -125,6 +127,22 @@ def test_shape_inference_gives_way():
     with memory_cap():
         DynamoOnnxHelper(model).remove_function("Shape", 0, 0)
     assert kit.ops(model.graph) == ["F"]
+
+
+@needs_replay
+@pytest.mark.parametrize("depth", [10, 100_000, "endless"])
+def test_nested_arguments_of_a_traced_call(depth):
+    from lowerkit._tracing import keys, nodes
+
+    def nested(depth):
+        return functools.reduce(lambda inner, _: [inner, inner], range(depth), 1)
+
+    arguments = [] if depth == "endless" else nested(depth)
+    if depth == "endless":
+        arguments += [arguments] * 100
+    for given, is_taken in (nested(9), True), (arguments, False):
+        assert (keys.key_writer()(given, None, None)[0] is not None) == is_taken
+        assert nodes.are_plain(given, {}) == is_taken
 
 
 @pytest.mark.parametrize("depth", [201, 100_000])
