@@ -11,7 +11,7 @@ from lowerkit import _moved
 from lowerkit.errors import CheckError, MapError, ModelTooLargeError, UnreadableTensorError
 from lowerkit.settings import get_num_threads, set_num_threads, set_progress
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __path__.append(_moved.PATH_ENTRY)
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tomllib
 import types
 from pathlib import Path
 
@@ -40,6 +41,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", text_of(target), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings]
+
+
+def test_the_table_of_extras_is_true_and_covers_every_target():
+    table = text_of(PAGES["api.md"]).partition("| Extra |")[2].partition("\n\n")[0]
+    rows = [line.split("|")[1:4] for line in table.splitlines()[2:]]
+    shown = {extra: hosts for names, hosts, _ in rows for extra in re.findall("`(.+?)`", names)}
+    project = tomllib.loads(text_of(ROOT / "pyproject.toml"))["project"]
+    assert shown == {
+        extra: f" {', '.join(need.partition('>')[0] for need in needs)} "
+        for extra, needs in project["optional-dependencies"].items()
+    }
+    assert [target for target in _hooks.TARGETS if f"`{target}`" not in table] == []
 
 
 def test_the_example_of_adding_a_hook(monkeypatch):
