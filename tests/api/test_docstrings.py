@@ -86,3 +86,7 @@ def test_the_examples_run(module, tmp_path, monkeypatch):
         for member in vars(found) if inspect.isclass(found) else ():
             if not member.startswith("_") and inspect.isroutine(method := getattr(found, member)):
                 run(method.__doc__, f"{name}.{member}", names)
+
+
+def test_the_docstring_of_patch_lists_every_target():
+    assert set(re.findall(r'^ +"(\w+)": ', lowerkit.patch.__doc__, re.M)) == set(lowerkit.status())

@@ -164,7 +164,8 @@ def patch(*targets: str) -> None:
             "onnx_io": onnx.load, onnx.save, check_model and infer_shapes, whoever calls them.
             "opset13": the operators of the `dynamo=False` exporter.
             "onnx_helper": onnxruntime's DynamoOnnxHelper.
-            "arm": ExecuTorch's Arm backend and TOSA. It includes "export".
+            "executorch": ExecuTorch's lowering for any backend. It includes "export".
+            "arm": ExecuTorch's Arm backend and TOSA. It includes "executorch".
             "nnapi": conversion to NNAPI.
             "map": torch's map operator.
             "exact_attention": zeros for a query that may see no key. It includes "onnx_fixes".
