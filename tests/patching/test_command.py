@@ -10,7 +10,7 @@ from support import python
 from support.hosts import TARGETS
 
 IDLE = (
-    "lowerkit: accelerated nothing (this process imported neither torch nor onnxruntime); "
+    "lowerkit: accelerated nothing (this process imported none of torch, onnx and onnxruntime); "
     "fell back on nothing\n"
 )
 

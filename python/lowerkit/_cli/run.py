@@ -22,7 +22,7 @@ _FLAGS_WITH_A_VALUE = ("--only", "--also")
 
 def _why_idle(statuses: dict[str, lowerkit.TargetStatus]) -> str:
     if not any(host in sys.modules for host in ("torch", "onnx", "onnxruntime")):
-        return "this process imported neither torch nor onnxruntime"
+        return "this process imported none of torch, onnx and onnxruntime"
     causes = ["this process finished no export that lowerkit serves"]
     usual = (name for name in statuses if not TARGETS[name].needs_naming)
     if off := [name for name in usual if statuses[name].state == "off"]:
