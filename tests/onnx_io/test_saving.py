@@ -129,6 +129,24 @@ def test_a_full_disk_leaves_the_old_model(tmp_path):
         assert is_untouched
 
 
+@pytest.mark.parametrize("room", [0, 2, 40])  # nothing, the first field, and a part of the graph
+def test_a_disk_that_fills_during_inference_leaves_the_old_model(tmp_path, monkeypatch, room):
+    core = onnx.shape_inference.C
+    infer = core.infer_shapes_path
+
+    def infer_on_a_full_disk(*arguments):
+        with file_size_limit(room):
+            infer(*arguments)
+
+    monkeypatch.setattr(core, "infer_shapes_path", infer_on_a_full_disk)
+    onnx.save(kit.plain(), path := tmp_path / "model.onnx")
+    before = listing(tmp_path)
+    with served_by("model_shapes"), pytest.raises(OSError, match=r"model\.onnx"):
+        onnx.shape_inference.infer_shapes_path(path)
+    is_untouched = listing(tmp_path) == before
+    assert is_untouched
+
+
 def test_a_full_disk_leaves_no_part_of_a_new_small_model(tmp_path):
     with served_by("model_save"), file_size_limit(1000):  # noqa: SIM117
         with pytest.raises(OSError, match=r"model\.onnx"):

@@ -288,11 +288,11 @@ def scratch_file(size: int) -> IO[bytes]:
 
 
 @contextlib.contextmanager
-def scratch_folder(fallback: Workspace) -> Iterator[str]:
-    """An empty folder in the temporary one, or else in the given workspace."""
+def scratch_folder(fallback: Workspace, size: int) -> Iterator[str]:
+    """An empty folder: in the temporary one if that has `size` to spare, or in the workspace."""
     with contextlib.ExitStack() as stack:
         home = fallback
-        for parent in _temporary_folders(_SCRATCH_FOLDER_BYTES if fallback.path else 0):
+        for parent in _temporary_folders(_SCRATCH_FOLDER_BYTES + size if fallback.path else 0):
             space = stack.enter_context(_opened(Workspace(parent, os.urandom(4).hex(), None)))
             with contextlib.suppress(OSError):
                 space.start(is_private=True)

@@ -118,8 +118,8 @@ class Destination:
     def data_path(self, name: str) -> str:
         return os.path.join(os.path.dirname(self.path), os.path.normpath(name))
 
-    def scratch_folder(self) -> contextlib.AbstractContextManager[str]:
-        return workspace.scratch_folder(self._space)
+    def scratch_folder(self, size: int = 0) -> contextlib.AbstractContextManager[str]:
+        return workspace.scratch_folder(self._space, size)
 
     def hidden_folder(self) -> str:
         """A new folder, from which a file can be renamed into place. Needs `can_rename`."""

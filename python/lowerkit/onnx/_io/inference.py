@@ -1,6 +1,7 @@
 """`infer_shapes` and `infer_shapes_path` on a skeleton."""
 
 import contextlib
+import errno
 import os
 import struct
 from collections.abc import Callable
@@ -8,12 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from lowerkit._weights import stream
+from lowerkit.onnx._file.destination import Destination
 from lowerkit.onnx._file.skeleton import LARGEST_MODEL
 from lowerkit.onnx._io import from_file, from_memory, outline, readers, saving
 from lowerkit.onnx._io.outline import FLOAT_DATA, RAW_DATA, LeftToStockError, NoGainError
 
 # More than the longer lengths around a weight can add to the skeleton.
 _HEADER_BYTES = 512
+# An empty field of the highest number. onnx does not know it, and so writes it last.
+_END = b"\xfa\xff\xff\xff\x0f\x00"
 
 
 def _survives_parsing(weight: outline.Weight) -> bool:
@@ -39,6 +43,19 @@ def infer(stock: Callable[..., Any], model: object, **options: Any) -> Any:
     return inferred
 
 
+def _inferred(
+    stock: Callable[..., Any], skeleton: bytes, place: Destination, **options: Any
+) -> bytes:
+    """Stock says nothing if it cannot write its result, so a last field shows that it is whole."""
+    with place.scratch_folder(2 * len(skeleton)) as folder:
+        (path := Path(folder, "m.onnx")).write_bytes(skeleton + _END)
+        stock(path, path, **options)
+        content = path.read_bytes()
+    if not content.endswith(_END):
+        raise OSError(errno.ENOSPC, "No room for the inferred model's scratch file", place.path)
+    return content.removesuffix(_END)
+
+
 def infer_path(
     stock: Callable[..., Any], model_path: object, output_path: object = "", **options: Any
 ) -> None:
@@ -50,10 +67,7 @@ def infer_path(
         place = stack.enter_context(saving.turn_at(target or source))
         found = _unread_apart(stack.enter_context(from_file.outline_of(source)))
         stubs = found.mark([weight.payload() for weight in found.weights])
-        before, after = (Path(stack.enter_context(place.scratch_folder()), "m.onnx") for _ in "ab")
-        before.write_bytes(found.skeleton.SerializeToString())
-        stock(before, after, **options)
-        parts = stubs.embed(after.read_bytes())
+        parts = stubs.embed(_inferred(stock, found.skeleton.SerializeToString(), place, **options))
         if stream.size_of(parts) > LARGEST_MODEL:
             raise LeftToStockError(outline.TOO_LARGE)
         place.write(parts)
