@@ -1,7 +1,10 @@
 """`onnx.save` writes stock's files, does to the model what stock does, and leaves whole files."""
 
+import contextlib
+import errno
 import gzip
 import io
+import itertools
 import os
 import signal
 import tempfile
@@ -16,6 +19,7 @@ from lowerkit._hooks.contract import export_scope
 from onnx_io import kit
 from onnx_io.kit import Case, assert_all_like_stock, assert_like_stock
 from support import file_size_limit, listing, python, served_by
+from support.steps import at_each_step
 
 WITH_DATA = {"save_as_external_data": True, "location": "weights.bin"}
 OPTIONS = {
@@ -163,6 +167,42 @@ def test_after_a_full_disk_each_weight_is_in_the_model_or_in_the_data_file(tmp_p
     external_data_helper.load_external_data_for_tensor(first, str(tmp_path))
     is_kept = [first.raw_data, second.raw_data] == [kit.weight("", s).raw_data for s in (0, 1)]
     assert is_kept
+
+
+def test_after_ctrl_c_each_weight_is_in_the_model_or_in_the_data_file(tmp_path):
+    def interrupt_at(step, steps):
+        if next(steps) == step:
+            raise KeyboardInterrupt
+
+    expected = kit.plain(width=8)
+    with served_by("model_save"):
+        onnx.save(kit.copy_of(expected), tmp_path / "model.onnx", **WITH_DATA)  # which imports
+        for step in itertools.count():
+            (folder := tmp_path / str(step)).mkdir()
+            model, steps = kit.copy_of(expected), itertools.count()
+            with contextlib.suppress(KeyboardInterrupt):  # noqa: SIM117
+                with at_each_step(partial(interrupt_at, step, steps)):
+                    onnx.save(model, folder / "model.onnx", **WITH_DATA)
+                    break
+            for tensor, old in zip(model.graph.initializer, expected.graph.initializer, strict=True):
+                if not tensor.raw_data:
+                    external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+                assert tensor.raw_data == old.raw_data, step
+    assert step > 10
+
+
+@pytest.mark.parametrize("options", [{}, WITH_DATA])
+def test_a_file_system_without_renames(tmp_path, monkeypatch, options):
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "no renames")
+
+    def call(model, folder):
+        onnx.save(model, folder / "model.onnx", **options)
+        onnx.save(kit.plain(5), folder / "model.onnx")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    monkeypatch.setattr(os, "rename", refuse)
+    assert assert_like_stock(call, kit.plain(), tmp_path, ["save", "save"]) is None
 
 
 KILLED = """

@@ -30,8 +30,12 @@ Parts: TypeAlias = Sequence[stream.Part]
 _Staged: TypeAlias = str | IO[bytes]
 
 _WRITE = os.O_WRONLY | getattr(os, "O_BINARY", 0)
-# The file may be writable all the same: it is a mount point, or its folder is closed or sticky.
-_NO_RENAME = (errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS)
+# The file may be writable all the same: it is a mount point, its folder is closed or sticky, or
+# its file system has no renames.
+_NO_RENAME = (
+    *(errno.EBUSY, errno.EXDEV, errno.EACCES, errno.EPERM, errno.EROFS),
+    *(errno.ENOSYS, errno.EOPNOTSUPP),
+)
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -237,6 +241,8 @@ class _Target:
     def put(self, staged: _Staged) -> None:
         if not self._keeps_file and self.move(staged):
             return
+        if not os.path.lexists(self.real):
+            self._job.undo.append(lambda: _remove(self.real))
         with _reading(staged) as new:
             # The finished copy keeps the file's place while the file is filled.
             if self._keeps_file and (name := self._second_name()) and self.move(staged):

@@ -5,6 +5,7 @@ import contextvars
 import io
 import os
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,10 +82,11 @@ class NewDataFiles:
         return self._folder
 
     def put_in_place(self) -> None:
-        while self._homes:
-            name, home = self._homes.popitem()
-            with contextlib.suppress(FileNotFoundError):  # stock has refused the name
-                os.replace(os.path.join(self._folder, name), os.path.join(home, name))
+        """It can be called again after an interruption. The files hold the weights' only copy."""
+        for name, home in self._homes.items():
+            with contextlib.suppress(FileNotFoundError):  # moved already, or refused by stock
+                shutil.move(os.path.join(self._folder, name), os.path.join(home, name))
+        self._homes.clear()
 
 
 new_data_files: contextvars.ContextVar[NewDataFiles | None] = contextvars.ContextVar(
