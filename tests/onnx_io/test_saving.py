@@ -184,7 +184,9 @@ def test_after_ctrl_c_each_weight_is_in_the_model_or_in_the_data_file(tmp_path):
                 with at_each_step(partial(interrupt_at, step, steps)):
                     onnx.save(model, folder / "model.onnx", **WITH_DATA)
                     break
-            for tensor, old in zip(model.graph.initializer, expected.graph.initializer, strict=True):
+            for tensor, old in zip(
+                model.graph.initializer, expected.graph.initializer, strict=True
+            ):
                 if not tensor.raw_data:
                     external_data_helper.load_external_data_for_tensor(tensor, str(folder))
                 assert tensor.raw_data == old.raw_data, step
