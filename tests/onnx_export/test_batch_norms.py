@@ -360,6 +360,19 @@ def test_a_weight_that_changes_after_the_export_is_saved_as_it_was(tmp_path):
 
 
 @with_new_hosts
+def test_a_write_through_dlpack_to_a_frozen_weight_does_not_reach_the_model():
+    weight = nn.Parameter(torch.ones(130, 130, 3, 3), requires_grad=False)
+    alias = torch.from_dlpack(weight)  # which holds the weight, and not another view of its memory
+    expected = described(optimized(conv(weights=lambda _: _core.TorchTensor(weight))))
+    with lowerkit.patched("onnx"):
+        before = counts()
+        model = optimized(conv(weights=lambda _: _core.TorchTensor(weight)))
+        assert [*counts() - before] == [0, 1]
+    alias.zero_()
+    assert described(model) == expected
+
+
+@with_new_hosts
 def test_a_model_trains_on_after_its_weights_were_shared():
     models = [block()]
     models.append(copy.deepcopy(models[0]))
