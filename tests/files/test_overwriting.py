@@ -7,6 +7,7 @@ import stat
 import struct
 import tempfile
 import time
+from unittest import mock
 
 import pytest
 
@@ -156,3 +157,50 @@ def test_what_holds_no_lock_goes_only_when_it_is_old(tmp_path, monkeypatch):
     monkeypatch.setattr(workspace, "_IDLE_SECONDS", -1)
     write_files({str(tmp_path / "m"): [b"new"]})
     assert listing(tmp_path) == {"m": b"new", ".lowerkit-notes": b""}
+
+
+@pytest.fixture
+def large_folder(tmp_path, monkeypatch):
+    """After one listing, it gives this process 100 turns without another."""
+    monkeypatch.setattr(workspace, "_NAMES_PER_TURN", 1)
+    for number in range(100):
+        (tmp_path / str(number)).write_bytes(b"old")
+    return tmp_path
+
+
+def test_overwriting_each_file_of_a_folder_lists_it_once(large_folder):
+    with mock.patch.object(os, "listdir", wraps=os.listdir) as listdir:
+        for number in range(100):
+            write_files({str(large_folder / str(number)): [b"new"]})
+    assert listdir.call_args_list.count(mock.call(str(large_folder))) == 1
+    assert listing(large_folder) == dict.fromkeys(map(str, range(100)), b"new")
+
+
+@pytest.mark.parametrize("links", ["work", "are refused", "were left by a dead writer"])
+def test_threads_take_turns_in_a_large_folder(large_folder, monkeypatch, links):
+    monkeypatch.setattr(workspace, "_LONGEST_PAUSE_SECONDS", 0.02)
+    path, events = str(large_folder / "0"), []
+    with files.turn(path):
+        [flag] = filter(os.path.islink, large_folder.iterdir())
+    if links == "are refused":
+        monkeypatch.setattr(os, "symlink", refusing(errno.EPERM))
+    elif links != "work":
+        flag.symlink_to("gone")
+
+    def write(number):
+        with files.turn(path):
+            events.append(number)
+            time.sleep(0.002)
+            events.append(number)
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(12)))
+    assert events[::2] == events[1::2]
+    assert len(os.listdir(large_folder)) == 100
+
+
+def test_a_dead_writers_link_goes_with_a_save_to_another_path(tmp_path):
+    for key in "01":
+        (tmp_path / f".lowerkit-{key * 8}").symlink_to("gone")
+    write_files({str(tmp_path / "m"): [b"new"]})
+    assert os.listdir(tmp_path) == ["m"]

@@ -4,6 +4,10 @@ The folder is also the writer's claim to the target. A writer makes its own, and
 others: it steps back if a live one has the same target, and it removes those of dead writers. A
 writer shows that it lives by a lock on a file in its folder. Where there are no locks, its
 process number and the age of its files must tell.
+
+Looking at the others means listing the target's folder, which may be large. So whoever has the
+turn also keeps a flag up: a symbolic link, named after the target, to its lock. A writer that
+finds no flag has no rival, and lists a large folder only now and then, to clean up.
 """
 
 import contextlib
@@ -33,6 +37,9 @@ LENT = "data"
 IsNeeded = Callable[[str], bool]
 
 _SINGLE_FILE = re.compile(re.escape(PREFIX) + r"[0-9a-f]{16}\.tmp")  # see `files.write_new`
+_FLAG = re.compile(re.escape(PREFIX) + r"(?P<key>[0-9a-f]{8})")
+# How many of a folder's names a turn lists, on average.
+_NAMES_PER_TURN = 256
 _LOCK_FILE = "lock"
 # The lock file's size tells the writer's state. Unlike content, a size needs no room on the disk.
 _STARTING, _LOCKED, _WITHOUT_LOCK = 0, 1, 2
@@ -123,6 +130,18 @@ def remove(folder: str) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def _owner_of(flag: str) -> str | None:
+    """The lock of the workspace that raised it. None if it is down, and empty if it is no link."""
+    try:
+        return os.readlink(flag)
+    except OSError as error:
+        return None if error.errno == errno.ENOENT else ""
+
+
+# For each large folder, the turns that this process may still take there without a sweep.
+_free_turns: dict[str, int] = {}
+
+
 class Workspace:
     """One writer's hidden folder and its lock. `path` is None where no folder can be made."""
 
@@ -134,6 +153,8 @@ class Workspace:
         self._numbers = itertools.count()
         self._lock_file: IO[bytes] | None = None
         self._spared: list[str] = []
+        self._flag, self._has_adopted_flag = os.path.join(parent, PREFIX + key), False
+        self._as_owner = os.path.join(self.name, _LOCK_FILE)
 
     def new_name(self) -> str:
         assert self.path is not None
@@ -173,25 +194,65 @@ class Workspace:
         else:
             remove(folder)
 
-    def sweep(self) -> bool:
-        """Removes what dead writers have left. True if a live one has the same target."""
+    def _survey(self) -> tuple[set[str], set[str]]:
+        """Removes dead writers' files. Returns the keys of the live ones, and of the flags."""
         assert self.path is not None
-        now, has_rival = os.stat(self.path).st_mtime, False  # a file server has its own clock
-        names = []
+        now = os.stat(self.path).st_mtime  # a file server has its own clock
+        names, live, flagged = [], set(), set()
         with contextlib.suppress(PermissionError):
-            names = [name for name in os.listdir(self._parent) if name.startswith(PREFIX)]
-        for name in names:
+            names = os.listdir(self._parent)
+        if len(names) >= _NAMES_PER_TURN:
+            _free_turns[self._parent] = len(names) // _NAMES_PER_TURN
+        for name in [name for name in names if name.startswith(PREFIX)]:
             path = os.path.join(self._parent, name)
             if _SINGLE_FILE.fullmatch(name):
                 with contextlib.suppress(OSError):
                     if now - os.lstat(path).st_ctime > _IDLE_SECONDS:
                         os.unlink(path)
+            elif flag := _FLAG.fullmatch(name):
+                flagged.add(flag["key"])
             elif name != self.name and (parts := FOLDER_NAME.fullmatch(name)):
                 if _is_alive(path, parts, now):
-                    has_rival |= parts["key"] == self._key
+                    live.add(parts["key"])
                 else:
                     self._clear(path)
-        return has_rival
+        return live, flagged
+
+    def _is_alone(self) -> bool:
+        """Sweeps the folder, and says whether no live writer has the same target."""
+        live, flagged = self._survey()
+        for key in flagged - live - {self._key}:  # only whoever has the turn may lower a flag
+            with contextlib.suppress(OSError), _opened(Workspace(self._parent, key, None)) as space:
+                space.start()
+                space._adopt_flag(lambda: space._key not in space._survey()[0])
+        return self._key not in live
+
+    def _adopt_flag(self, is_alone: Callable[[], bool]) -> bool:
+        """A flag is a dead writer's if it stays the same while no live one is found."""
+        owner = _owner_of(self._flag)
+        self._has_adopted_flag = is_alone() and owner is not None and owner == _owner_of(self._flag)
+        return self._has_adopted_flag
+
+    def sweep_if_due(self) -> bool:
+        """False if it has found a live writer with the same target."""
+        if not (free := _free_turns.pop(self._parent, 0)):
+            return self._is_alone()
+        if free > 1:
+            _free_turns[self._parent] = free - 1
+        return True
+
+    def take_turn(self) -> bool:
+        """False if another writer may have it."""
+        if sys.platform != "win32":  # where only some users may make links
+            try:
+                os.symlink(self._as_owner, self._flag)
+            except FileExistsError:
+                return self._adopt_flag(self._is_alone)
+            except OSError:  # not every file system has links
+                pass
+            else:
+                return self.sweep_if_due()
+        return self._is_alone()
 
     def let_go(self) -> None:
         if self._lock_file is not None:
@@ -200,6 +261,10 @@ class Workspace:
 
     def close(self) -> None:
         spared, self._spared = self._spared, []
+        if self._has_adopted_flag or _owner_of(self._flag) == self._as_owner:
+            self._has_adopted_flag = False
+            with contextlib.suppress(OSError):
+                os.unlink(self._flag)
         self.let_go()
         for folder in (*spared, *([self.path] if self.path else [])):
             self._clear(folder)
@@ -247,7 +312,7 @@ def _claim(space: Workspace, target: str) -> bool:
             with contextlib.suppress(OSError):
                 space.hold(open(os.open(target, os.O_WRONLY), "wb", buffering=0))  # noqa: SIM115
         return True
-    return not space.sweep()
+    return space.take_turn()
 
 
 @contextlib.contextmanager
@@ -296,7 +361,7 @@ def scratch_folder(fallback: Workspace, size: int) -> Iterator[str]:
             space = stack.enter_context(_opened(Workspace(parent, os.urandom(4).hex(), None)))
             with contextlib.suppress(OSError):
                 space.start(is_private=True)
-                space.sweep()
+                space.sweep_if_due()
                 home = space
         if home.path is None:
             raise PermissionError(
