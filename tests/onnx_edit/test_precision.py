@@ -232,6 +232,16 @@ def test_weights_that_are_inputs():
     assert weight_of(converted(listed)[0], "w").dtype == np.float16
 
 
+def test_a_sparse_weight_that_is_an_input_keeps_its_type():
+    model = model_of("(float[2] x, float[2] w) => (float[2] y) { y = Add(x, w) }")
+    parts = numpy_helper.from_array(np.float32([2]), "w"), numpy_helper.from_array(np.int64([0]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [2]))
+    result = copy_of(model)
+    assert "also an input" in DynamoOnnxHelper(result).convert_precision("float16")
+    assert result.graph.input == model.graph.input
+    assert result.graph.sparse_initializer == model.graph.sparse_initializer
+
+
 def test_quantized_operators_stay_together():
     model = model_of(
         f"""{HEAD}

@@ -100,6 +100,32 @@ def test_counts_and_sizes_stay_exact(body):
     assert_agrees(converted(model)[0], model, [[1000, 2000], [3000, 4000]], 100_001)
 
 
+def test_a_loop_counts_past_2048_and_carries_its_data_in_float16():
+    model = model_of(
+        """(float[1] x) => (float[1] y, float[1] s) <float[1] zero = {0}, float[1] one = {1},
+            float[1] end = {2060}, int64 most = {2070}, bool go = {1}> {
+        y, s = Loop(most, go, zero, zero) <body = b (int64 i, bool c, float[1] n, float[1] old)
+            => (bool more, float[1] next, float[1] new) {
+            next = Add(n, one)  less = Less(next, end)  more = Squeeze(less)
+            shifted = Add(old, one)  whole = Floor(shifted)  new = Min(whole, x) }> }"""
+    )
+    result, _ = converted(model)
+    assert {"old", "shifted", "whole", "new"} <= having(result, "float16")
+    assert evaluate(result, [3]) == [2060, 3]
+
+
+@pytest.mark.parametrize("kind", ["int32", "int64", "uint16", "uint32", "uint64", "double"])
+def test_a_large_constant_of_another_type(kind):
+    model = after_a_layer("f = Cast<to = 1>(k)  r = Mul(h, f)", f", {kind} k = {{65535}}")
+    assert_agrees(converted(model)[0], model, [[0, 0.25], [0.5, 0]])
+
+
+def test_a_large_fill_that_is_an_attribute():
+    body = "h = Abs(x)  y = Pad<pads = [0, 1], value = -1e9>(h)"
+    model = model_of(f"(float[2] x) => (float[3] y) {{ {body} }}", imports='"": 9')
+    assert_agrees(converted(model)[0], model, [0, 2])
+
+
 MASKS = {
     "Where": "s = Where(keep, h, fill)",
     "Add": "k = Cast<to = 1>(keep)  i = Sub(one, k)  m = Mul(i, fill)  s = Add(h, m)",

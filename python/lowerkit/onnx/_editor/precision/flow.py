@@ -39,6 +39,10 @@ def _tensor_in(node: NodeProto) -> TensorProto | None:
     return constants.dense_value(attributes[0].name, attributes[0])
 
 
+def _initializers(scope: Scope) -> list[TensorProto]:
+    return [*scope.body.initializer, *(each.values for each in scope.body.sparse_initializer)]
+
+
 def _layout(node: NodeProto, body: Scope, version: int) -> tuple[int, int, int] | None:
     """How a node's values meet those of its body.
 
@@ -104,8 +108,7 @@ class _Reader:
         return step
 
     def read_nodes(self, scope: Scope) -> None:
-        graph = scope.body
-        for tensor in (*graph.initializer, *(each.values for each in graph.sparse_initializer)):
+        for tensor in _initializers(scope):
             if scope.parent and tensor.name in scope.inputs:
                 self._look_up(scope, tensor.name)[0].step.mode = Mode.AS_IT_IS
             else:
@@ -257,7 +260,7 @@ class _Reader:
 
     def read_main_graph(self, scope: Scope, converts_io: bool) -> None:
         mode = Mode.TARGET if converts_io else Mode.AS_IT_IS
-        weights = {tensor.name for tensor in scope.body.initializer}
+        weights = {tensor.name for tensor in _initializers(scope)}
         for info in scope.body.input:
             if info.name not in weights:
                 spelled = types.spell(info.type)

@@ -12,7 +12,11 @@ from lowerkit.onnx._editor.precision.steps import Step, Value
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import elements
 
-_WIDE_NUMBERS = (TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
+# The other types whose values can be beyond float16's range.
+_WIDE_NUMBERS = (
+    *(TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64),
+    *(TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64),
+)
 
 
 class Origin(enum.IntEnum):
@@ -48,10 +52,23 @@ class Origins:
         self.limits = ml_dtypes.finfo(elements.numpy_type(target))
         self.ranges: dict[Step, ranges.Range] = {}
         self._origins: dict[Step, Origin] = {}
+        carried = []
         for step in steps:
-            # What a loop carries is data: its later rounds are not known yet.
-            is_known = all(use.value.step in self._origins for use in step.uses)
-            self._origins[step] = self._find(step) if is_known else Origin.DATA
+            known = [use.value for use in step.uses if use.value.step in self._origins]
+            if len(known) == len(step.uses):
+                self._origins[step] = self._find(step)
+            elif any(_is_weight_matrix(value) or self._is_mask_fill(value) for value in known):
+                self._origins[step] = Origin.DATA
+            else:  # what a loop carries is a counter, unless its later rounds bring data in
+                self._origins[step] = max([Origin.COUNTS, *map(self.of, known)])
+                carried.append(step)
+        self._spread_data([s for s in carried if Origin.DATA in (self.of(u.value) for u in s.uses)])
+
+    def _spread_data(self, pending: list[Step]) -> None:
+        while pending:
+            if self._origins[step := pending.pop()] is not Origin.DATA:
+                self._origins[step] = Origin.DATA
+                pending += (use.step for value in step.results for use in value.uses)
 
     def of(self, value: Value) -> Origin:
         return self._origins.get(value.step, Origin.DATA)

@@ -1,6 +1,7 @@
 """Finds the steps whose results the new type would spoil. `rules` follows up each finding."""
 
 import enum
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -147,6 +148,10 @@ class Finder:
             elif step.op == "Clip" and step.node:  # before opset 11, the bounds are attributes
                 if any(self._vanishes(each.f) for each in step.node.attribute):
                     yield Finding(step, Reason.SMALL, Hazard.SCALE)
+            elif step.op == "Pad" and step.node:  # and so is its fill
+                highest = float(self._origins.limits.max)
+                if any(highest < abs(each.f) < math.inf for each in step.node.attribute):
+                    yield Finding(step, Reason.LARGE, Hazard.LARGE)
             elif step.op == "Softmax" and step.reason is Reason.ASKED and first.op == "Add":
                 # A mask's lowest float plus a negative score would be an infinity.
                 yield Finding(first, Reason.ASKED)

@@ -121,11 +121,15 @@ class Rewriter:
                 self._copies[scope].append((value, wanted, info.name))
         named[scope, info.name] = wanted
 
-    def _rename(self, value: Value, name: str) -> None:
-        if value.node is not None:
-            value.node.output[value.node.output[:].index(value.name)] = name
-        elif value.step.tensor is not None:
-            value.step.tensor.name = name
+    def _rename(self, values: list[Value]) -> None:
+        """Visits each node once, since a Split may have thousands of results."""
+        new = {(v.scope, v.name): self._name(v, self._own_types[v]) for v in values}
+        for value in {id(value.node or value): value for value in values}.values():
+            scope, node = value.scope, value.node
+            if node is not None:
+                node.output[:] = [new.get((scope, name), name) for name in node.output[:]]
+            elif value.step.tensor is not None:
+                value.step.tensor.name = new[scope, value.name]
 
     def _copy_node(self, scope: Scope, value: Value, data_type: int, name: str) -> NodeProto:
         """The Cast or Identity that gives the value this type and name."""
@@ -195,8 +199,7 @@ class Rewriter:
             scope, own = value.scope, self._own_types[value]
             if own not in types.NAMES:
                 continue
-            if (name := self._name(value, own)) != value.name:
-                self._rename(value, name)
+            if self._name(value, own) != value.name:
                 final[scope, value.name] = 0
                 renamed.append(value)
             for data_type, name in sorted(self._names[value].items()):
@@ -204,6 +207,7 @@ class Rewriter:
                 if data_type != own:
                     after = id(scope if value.node is None else value.node)
                     casts[after].append(self._copy_node(scope, value, data_type, name))
+        self._rename(renamed)
         for scope in self._space.scopes:
             self._put_in_order(scope, casts)
             final |= {(scope, name): data_type for _, data_type, name in self._copies[scope]}
