@@ -46,8 +46,12 @@ def compare(found, expected, dtype=np.float32, precision="float64", **limits):
         ([2**62], [2**62 + 1], {"dtype": np.int64}, False),
         ([1000000], [1000001], {"dtype": np.int32}, False),
         ([7], [8], {"dtype": np.int8, "atol": 1}, True),
+        ([30000], [30001], {"dtype": np.int64, "rtol": 1e-3}, False),
+        ([2**62], [2**62 + 1], {"dtype": np.int64, "atol": 1e-3}, False),
         ([True], [False], {"dtype": bool}, False),
+        ([True], [False], {"dtype": bool, "atol": 1}, False),
         (["a"], ["b"], {"dtype": object}, False),
+        (["a"], ["b"], {"dtype": object, "atol": 1}, False),
         ([1 + 1j], [1 - 1j], {"dtype": np.complex64}, False),
     ],
 )

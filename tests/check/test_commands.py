@@ -128,6 +128,14 @@ def test_compare_gives_each_outputs_measures_for_given_inputs(compare):
     assert (status, "made up" in text) == (3, False)
 
 
+def test_compare_finds_a_sequence_that_has_lost_an_item(compare):
+    signature = "(float[2] x) => (seq(float[2]) y)"
+    status, text = compare(
+        *(parsed(f"y = SequenceConstruct({x})", signature) for x in ("x, x", "x"))
+    )
+    assert (status, "only the first model gives 'y[1]'" in text) == (3, True)
+
+
 def test_compare_makes_up_token_ids_and_a_mask_that_covers_the_past(compare):
     signature = """(int64[b,n] ids, float[b,t] mask, float[b,p] past) => (float[b,t] y)
         <float[3] table = {0.1, 0.2, 0.3}>"""

@@ -16,6 +16,7 @@ from torch import nn
 import lowerkit
 from check import kit
 from check.kit import LENGTH, of, traced
+from lowerkit._check import nesting
 from lowerkit._check.runtimes import process
 from support.hosts import needs
 from support.onnx_files import Computed
@@ -157,9 +158,11 @@ class Restless(nn.Module):
         self.register_buffer("count", torch.zeros(()))
         self.calls, self.seen, self.weight = 0, [], nn.Parameter(torch.full((4,), 3.0))
         self.generator, self.notes = torch.Generator(), collections.OrderedDict(a=1)
+        self.tally = collections.Counter(a=1)
 
     def forward(self, x):
         self.calls += 1
+        self.tally["a"] += 1
         self.seen.append(x)
         self.notes["b"] = self.lazy = torch.ones(1)
         self.count += 1
@@ -178,6 +181,8 @@ def test_the_model_its_mode_its_inputs_and_the_random_state_are_left_as_they_wer
             model.calls,
             model.seen,
             model.notes,
+            model.tally,
+            [x.untyped_storage().resizable() for x in model.state_dict().values()],
             list(vars(model)),
             model.generator.get_state().tolist(),
         )
@@ -237,6 +242,27 @@ def test_verdicts(function, exported, verdict, reason):
     report = lowerkit.check(function, exported, (X,))
     assert (report.verdict, report.ok) == (verdict, verdict == "right")
     assert reason in report.reason
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords"),
+    [
+        (lambda batch, **_: None, False),
+        (lambda batch, x=None: None, False),
+        (lambda x, **_: None, True),
+        (lambda **_: None, True),
+    ],
+)
+def test_a_last_dict_holds_the_keywords_only_if_the_call_then_fits(function, keywords):
+    args, kwargs = nesting.Inputs(function, ({"x": 1},), None).call({})
+    assert (args, kwargs) == (([], {"x": 1}) if keywords else ([{"x": 1}], {}))
+
+
+def test_names_do_not_make_a_model_quantized_or_a_file_a_pte():
+    codebook = type("Codebook", (nn.Identity,), {"__module__": "vector_quantize"})()
+    exported = parsed("k = Constant<value_float = 1.1>()  y = Mul(x, k)")
+    exported.producer_name = "ET12"
+    assert lowerkit.check(codebook, exported, (X,)).verdict == "wrong"
 
 
 def test_bfloat16_runs_where_it_can_and_otherwise_gets_advice():

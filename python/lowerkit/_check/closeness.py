@@ -155,6 +155,10 @@ def compare(
         return Difference(name, f"it is {described(found)}, and should be {described(expected)}")
     if found.dtype.kind == "c":
         found, expected = (np.stack([x.real, x.imag], -1) for x in (found, expected))
+    if found.dtype.kind in "biuOSU":
+        # A token id is no nearer for being large. Only `atol` applies, as to quantized integers.
+        steps = math.floor(tolerance.atol or 0) if found.dtype.kind in "iu" else 0
+        tolerance = tolerance._replace(rtol=0, atol=steps)
     difference = Difference(name, "")
     if found.dtype.kind not in "OSU":
         with np.errstate(all="ignore"):

@@ -36,7 +36,8 @@ def as_array(tensor: Any) -> NDArray[Any]:
     """A copy of the values, as ONNX holds them: a complex number is a pair."""
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return np.array(to_numpy(tensor.dequantize() if tensor.is_quantized else tensor))
+    # torch makes the copy: a storage that NumPy has viewed can never be resized again.
+    return to_numpy(tensor.dequantize() if tensor.is_quantized else tensor.detach().clone())
 
 
 def results_in(returned: Any) -> Results:
@@ -175,9 +176,11 @@ def _contents(results: Results) -> list[bytes]:
 
 
 def _precision_of(module: Any) -> str:
-    words = [type(module).__module__]
+    homes = [type(module).__module__]
+    if isinstance(module, torch.jit.ScriptModule):
+        homes.append(module._c.qualified_name.removeprefix("__torch__."))
+    # Other packages use the word for float layers too, such as a vector quantizer.
+    words = [home for home in homes if home.startswith(("torch.", "torchao.", "executorch."))]
     if isinstance(module, torch.fx.GraphModule):
         words += (str(node.target) for node in module.graph.nodes if node.op == "call_function")
-    elif isinstance(module, torch.jit.ScriptModule):
-        words.append(module._c.qualified_name)
     return closeness.QUANTIZED if any("quantize" in word for word in words) else ""

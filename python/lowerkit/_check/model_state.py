@@ -103,7 +103,11 @@ def _refill(container: Any, items: list[Any]) -> None:
         now, old = list(container), items
     if list(map(id, now)) != list(map(id, old)):
         container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(items)
+        if isinstance(container, dict):
+            for key, value in items:  # not `update`, with which a Counter would count the pairs
+                container[key] = value
+        else:
+            (container.update if isinstance(container, set) else container.extend)(items)
 
 
 def _generators() -> list[Any]:

@@ -1,5 +1,6 @@
 """Reaches the tensors in nested inputs and outputs, such as tuples, dicts and KV caches."""
 
+import contextlib
 import copy
 import inspect
 import sys
@@ -94,9 +95,8 @@ class Inputs:
         parameters = _parameters(model)
         # As in torch.onnx.export, a last dict may hold the keywords.
         if not kwargs and args and type(args[-1]) is dict:
-            rest = [each.name for each in parameters[len(args) - 1 :]]
-            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters[len(args) - 1 :])
-            if takes_any or all(key in rest for key in args[-1]):
+            with contextlib.suppress(TypeError):
+                inspect.Signature(parameters).bind(*args[:-1], **args[-1])
                 args, kwargs = args[:-1], args[-1]
         self.has_keywords = bool(kwargs)
         self._count = len(args)
@@ -144,7 +144,7 @@ def _parameters(model: Any) -> list[inspect.Parameter]:
     if schema := getattr(forward, "schema", None):  # of TorchScript
         names = [each.name for each in schema.arguments if each.name != "self"]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        return [inspect.Parameter(name, kind) for name in names if name.isidentifier()]
+        return [inspect.Parameter(x, kind, default=None) for x in names if x.isidentifier()]
     try:
         return list(inspect.signature(forward).parameters.values())
     except (TypeError, ValueError):

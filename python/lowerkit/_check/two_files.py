@@ -105,9 +105,22 @@ class _Comparison:
     def _for_second(self, values: Sequence[Any]) -> list[Any]:
         return [_as_type(values[self._sources[at]], x) for at, x in enumerate(self._second.slots)]
 
+    def _require_same_items(self, expected: Sequence[str], found: Sequence[str]) -> None:
+        """An output that both have must hold the same items, which are named as in `y[0]`."""
+        first, second = (
+            {x.name for x in s.model.graph.output} for s in (self._first, self._second)
+        )
+        for name in sorted(set(expected) ^ set(found)):
+            output = name.partition("[")[0]
+            if output in first and output in second:
+                word = "first" if name in expected else "second"
+                raise SubjectError(f"output {output!r}: only the {word} model gives {name!r}")
+
     def _compare(self, case: Case) -> list[Difference]:
         found, expected = self._second.run(self._for_second(case.values)), case.expected
-        self._outputs = _pairs(*([name for name, _ in each] for each in (expected, found)))
+        names = [[name for name, _ in each] for each in (expected, found)]
+        self._require_same_items(*names)
+        self._outputs = _pairs(*names)
         if not self._outputs:
             raise UncheckableError("the two models have no output in common")
         for side, (word, results) in enumerate((("first", expected), ("second", found))):

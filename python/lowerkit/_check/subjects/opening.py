@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,7 +17,7 @@ from lowerkit._check.subjects import Subject, in_process
 from lowerkit._check.subjects.pte import PteSubject
 from lowerkit._verify import exports
 
-_PTE_MARK = slice(4, 6), b"ET"
+_PTE_MARK = re.compile(rb"..\0\0ET\d\d", re.DOTALL)
 _ZIP_MARK = b"PK\x03\x04"
 
 
@@ -39,7 +40,7 @@ def _from_file(path: str, method: str | None, folder: Path, stack: contextlib.Ex
         raise UncheckableError(f"{path!r} is not a regular file, and cannot be read back")
     with open(path, "rb") as file:
         head = file.read(8)
-    if head[_PTE_MARK[0]] == _PTE_MARK[1]:
+    if _PTE_MARK.match(head):
         return PteSubject(path, method, None, stack)
     if head.startswith(_ZIP_MARK):
         if path.endswith(".pt2"):
