@@ -1,5 +1,6 @@
 """`lowerkit info`."""
 
+import contextlib
 import json
 import os
 
@@ -117,3 +118,12 @@ def test_bad_input(content, cause, info, tmp_path):
     assert (status, shown) == (1, "")
     assert error.startswith("lowerkit info: ")
     assert cause in error
+
+
+@pytest.mark.parametrize("flag", ["--values", "--json"])
+def test_a_reader_that_has_gone_is_no_error(flag, info, tmp_path):
+    path = kit.write(kit.weighty_model(), tmp_path / "m.onnx")
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert info(path, flag) == (0, "", "")

@@ -1,6 +1,7 @@
 """What the commands that work on files share: how they print, and how they fail."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,10 +11,18 @@ from lowerkit._wording import printable
 WRONG = 3  # the exit status for a model that fails a check
 
 
-def show(lines: Iterable[str], stream: Any) -> None:
+def write(text: str, stream: Any) -> None:
+    """A reader that has seen enough, such as `head`, is no error."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    for line in lines:
-        print(printable(line).encode(encoding, "backslashreplace").decode(encoding), file=stream)
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:
+        with open(os.devnull, "wb") as nowhere:  # or Python would fail to flush it at exit
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+def show(lines: Iterable[str], stream: Any) -> None:
+    write("\n".join(map(printable, lines)), stream)
 
 
 def handler(

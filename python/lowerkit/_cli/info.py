@@ -15,7 +15,7 @@ def _info(options: argparse.Namespace) -> int:
 
         facts = overview.facts_of(options.model, lists_values=options.values)
     if options.json:
-        print(json.dumps(facts, indent=2))
+        file_commands.write(json.dumps(facts, indent=2), sys.stdout)
     else:
         file_commands.show(overview.lines(facts), sys.stdout)
     return 0

@@ -2,10 +2,12 @@
 
 import argparse
 import importlib
+import sys
 import warnings
 from typing import Any
 
 import lowerkit
+from lowerkit._cli import file_commands
 from lowerkit._hooks import TARGETS, hooks_of
 from lowerkit._wording import counted
 
@@ -23,7 +25,8 @@ def _import_hosts() -> dict[str, str]:
 
 
 def _print_row(name: str, width: int, state: str, what: str, reason: str) -> None:
-    print(f"{name:<{width}} {state:<9} {what}" + (reason and f" [{reason}]"))
+    row = f"{name:<{width}} {state:<9} {what}" + (reason and f" [{reason}]")
+    file_commands.write(row, sys.stdout)
 
 
 def _status(options: argparse.Namespace) -> int:
@@ -32,7 +35,8 @@ def _status(options: argparse.Namespace) -> int:
     lowerkit.patch()
     failures = _import_hosts()
     threads = counted(lowerkit.get_num_threads(), "thread")
-    print(f"lowerkit {lowerkit.__version__}, {_C.CPU_TIER} kernels, {threads}")
+    heading = f"lowerkit {lowerkit.__version__}, {_C.CPU_TIER} kernels, {threads}"
+    file_commands.write(heading, sys.stdout)
     statuses = lowerkit.status()
     hook_names = [f"  {name}" for each in statuses.values() for name in each.hooks]
     width = max(map(len, [*statuses, *(hook_names if options.hooks else ())]))
