@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from lowerkit.onnx._editor.precision import operators as ops
 from lowerkit.onnx._editor.precision import ranges, types
-from lowerkit.onnx._editor.precision.steps import Step, Value
+from lowerkit.onnx._editor.precision.steps import LINK, Step, Value
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import elements
 
@@ -47,6 +47,11 @@ def _is_weight_matrix(value: Value) -> bool:
     return tensor is not None and sum(size > 1 for size in tensor.dims) > 1
 
 
+def _is_carried(step: Step) -> bool:
+    """Whether it enters a loop, and also comes back from the loop's body."""
+    return step.op == LINK and len({use.node is None for use in step.uses}) == 2
+
+
 class Origins:
     def __init__(self, steps: Iterable[Step], target: int) -> None:
         self.limits = ml_dtypes.finfo(elements.numpy_type(target))
@@ -55,8 +60,9 @@ class Origins:
         carried = []
         for step in steps:
             known = [use.value for use in step.uses if use.value.step in self._origins]
-            if len(known) == len(step.uses):
-                self._origins[step] = self._find(step)
+            if not _is_carried(step):
+                is_known = len(known) == len(step.uses)
+                self._origins[step] = self._find(step) if is_known else Origin.DATA
             elif any(_is_weight_matrix(value) or self._is_mask_fill(value) for value in known):
                 self._origins[step] = Origin.DATA
             else:  # what a loop carries is a counter, unless its later rounds bring data in
