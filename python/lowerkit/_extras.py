@@ -3,6 +3,10 @@
 import importlib
 
 
+def advice(extra: str, host: str) -> str:
+    return f"{host} is missing; install it with `pip install 'lowerkit[{extra}]'`"
+
+
 def require(extra: str, *hosts: str) -> None:
     """Imports the hosts. For one that is missing, the error says how to install it."""
     for host in hosts:
@@ -11,5 +15,4 @@ def require(extra: str, *hosts: str) -> None:
         except ModuleNotFoundError as error:
             if error.name != host:
                 raise
-            advice = f"install it with `pip install 'lowerkit[{extra}]'`"
-            raise ModuleNotFoundError(f"{host} is missing; {advice}", name=host) from None
+            raise ModuleNotFoundError(advice(extra, host), name=host) from None

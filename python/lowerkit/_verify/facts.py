@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import TypeAlias
 
+from lowerkit._wording import listed
+
 # A fact in words, or more facts by name. Their order counts.
 Facts: TypeAlias = "str | dict[str, Facts]"
 
@@ -25,11 +27,6 @@ def _in_brief(facts: Facts) -> str:
     return facts if isinstance(facts, str) else _in_brief(next(iter(facts.values()), ""))
 
 
-def _some(names: list[str]) -> str:
-    more = len(names) - _NAMED
-    return ", ".join(names[:_NAMED]) + (f" and {more:,} more" if more > 0 else "")
-
-
 def compare(ours: Facts, stock: Facts, place: str = "") -> Iterator[str]:
     """Yields a line for each difference, which begins with the names that lead to it."""
     if isinstance(ours, str) or isinstance(stock, str):
@@ -38,9 +35,9 @@ def compare(ours: Facts, stock: Facts, place: str = "") -> Iterator[str]:
         return
     here = place and f"{place}: "
     if extra := [name for name in ours if name not in stock]:
-        yield f"{here}stock lacks {_some(extra)}"
+        yield f"{here}stock lacks {listed(extra, _NAMED)}"
     if missing := [name for name in stock if name not in ours]:
-        yield f"{here}only stock has {_some(missing)}"
+        yield f"{here}only stock has {listed(missing, _NAMED)}"
     shared = [name for name in ours if name in stock]
     if shared != (stocks_order := [name for name in stock if name in ours]):
         yield f"{here}the order is {_excerpts(', '.join(shared), ', '.join(stocks_order))}"

@@ -10,6 +10,7 @@ import sys
 import tempfile
 from typing import IO, Any, Self
 
+from lowerkit import _extras
 from lowerkit._check.outcomes import SubjectError, UncheckableError, in_brief
 
 # A new interpreter, since a forked one would lack the threads that torch's libraries wait for.
@@ -39,8 +40,7 @@ def _as_outcome(error: Exception) -> Exception:
         return error
     missing = (error.name or "").partition(".")[0] if isinstance(error, ImportError) else ""
     if extra := _EXTRAS.get(missing):
-        advice = f"install it with `pip install 'lowerkit[{extra}]'`"
-        return UncheckableError(f"{missing} is missing; {advice}")
+        return UncheckableError(_extras.advice(extra, missing))
     return UncheckableError(f"the runtime fails with {in_brief(error)}")
 
 

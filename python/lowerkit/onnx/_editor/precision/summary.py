@@ -1,18 +1,12 @@
 """Says what a conversion changes, what it keeps, and why."""
 
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from lowerkit._wording import counted
+from lowerkit._wording import counted, listed
 from lowerkit.onnx._editor.precision import steps, types
 from lowerkit.onnx._editor.precision.patterns import Finding
 from lowerkit.onnx._editor.precision.steps import Flow, Mode, Reason, Step
-
-
-def _listed(entries: Iterable[str], most: int = 8) -> str:
-    items = list(entries)
-    rest = len(items) - most
-    return ", ".join(items[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _kind(step: Step) -> str:
@@ -53,6 +47,6 @@ def lines(flow: Flow, target: int, findings: list[Finding]) -> Iterator[str]:
         why = reason.value.format(target=name)
         if culprits := [f for f in findings if f.reason is reason and f.number is not None]:
             named = (f"{each.step.results[0].name!r} has {each.number:.7g}" for each in culprits)
-            why += f" ({_listed(named, 3)})"
-        what = _listed(f"{count:,} {kind}" for kind, count in kinds.most_common())
+            why += f" ({listed(named, 3)})"
+        what = listed((f"{count:,} {kind}" for kind, count in kinds.most_common()), 8)
         yield f"kept {what} in {old}: {why}"
