@@ -8,11 +8,15 @@ from onnx import TensorProto
 
 from lowerkit.onnx._editor.precision import operators as ops
 from lowerkit.onnx._editor.precision import ranges, types
-from lowerkit.onnx._editor.precision.steps import Step, Value
+from lowerkit.onnx._editor.precision.steps import LINK, Step, Value
 from lowerkit.onnx._editor.storage import weights
 from lowerkit.onnx._file import elements
 
-_WIDE_NUMBERS = (TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
+# The other types whose values can be beyond float16's range.
+_WIDE_NUMBERS = (
+    *(TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64),
+    *(TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT64),
+)
 
 
 class Origin(enum.IntEnum):
@@ -43,15 +47,34 @@ def _is_weight_matrix(value: Value) -> bool:
     return tensor is not None and sum(size > 1 for size in tensor.dims) > 1
 
 
+def _is_carried(step: Step) -> bool:
+    """Whether it enters a loop, and also comes back from the loop's body."""
+    return step.op == LINK and len({use.node is None for use in step.uses}) == 2
+
+
 class Origins:
     def __init__(self, steps: Iterable[Step], target: int) -> None:
         self.limits = ml_dtypes.finfo(elements.numpy_type(target))
         self.ranges: dict[Step, ranges.Range] = {}
         self._origins: dict[Step, Origin] = {}
+        carried = []
         for step in steps:
-            # What a loop carries is data: its later rounds are not known yet.
-            is_known = all(use.value.step in self._origins for use in step.uses)
-            self._origins[step] = self._find(step) if is_known else Origin.DATA
+            known = [use.value for use in step.uses if use.value.step in self._origins]
+            if not _is_carried(step):
+                is_known = len(known) == len(step.uses)
+                self._origins[step] = self._find(step) if is_known else Origin.DATA
+            elif any(_is_weight_matrix(value) or self._is_mask_fill(value) for value in known):
+                self._origins[step] = Origin.DATA
+            else:  # what a loop carries is a counter, unless its later rounds bring data in
+                self._origins[step] = max([Origin.COUNTS, *map(self.of, known)])
+                carried.append(step)
+        self._spread_data([s for s in carried if Origin.DATA in (self.of(u.value) for u in s.uses)])
+
+    def _spread_data(self, pending: list[Step]) -> None:
+        while pending:
+            if self._origins[step := pending.pop()] is not Origin.DATA:
+                self._origins[step] = Origin.DATA
+                pending += (use.step for value in step.results for use in value.uses)
 
     def of(self, value: Value) -> Origin:
         return self._origins.get(value.step, Origin.DATA)
