@@ -74,6 +74,15 @@ def test_gradients_are_zero_even_where_the_slope_is_infinite():
     assert_close((x.grad, weight.grad), (torch.ones(0, 2), torch.full((2,), 3.0)))
 
 
+@pytest.mark.parametrize(
+    "write", [lambda x, row: x.add_(row.to_sparse()), lambda x, row: x.values().add_(row)]
+)
+def test_a_sparse_tensor_is_left_alone(write):
+    total = torch.ones(2).to_sparse()
+    map_(lambda row: write(total, row).sum(), torch.ones(0, 2))
+    assert total.to_dense().tolist() == [1, 1]
+
+
 WRITES = {
     "method": lambda x, value: x.add_(value),
     "operator": lambda x, value: x.__imul__(value),

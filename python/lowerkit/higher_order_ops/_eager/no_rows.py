@@ -68,9 +68,12 @@ class _Rehearsal(Interceptor):
                 result = _shapes_only(operator, args, kwargs)
             except Exception:
                 raise error from None
-        is_literal = operator is torch.ops.aten.lift_fresh.default
-        given = set() if is_literal else set(map(_address, tensors_in((args, kwargs))))
-        self._made_here |= set(map(_address, tensors_in(result))) - given
+        made = set(map(_address, tensors_in(result))) - {None}
+        if operator is torch.ops.aten.lift_fresh.default:  # a literal
+            self._made_here |= made
+        # A sparse tensor has no address, so only the schema tells that its values are a view.
+        elif not getattr(operator, "is_view", False):
+            self._made_here |= made - set(map(_address, tensors_in((args, kwargs))))
         return result
 
 
