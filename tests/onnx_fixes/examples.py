@@ -329,6 +329,7 @@ example(
 )
 example("squeeze", lambda x: x.squeeze(1), ramp(2, 3))
 example("broadcast_copy", lambda x, y: x.clone().copy_(y), ramp(2, 3), ramp(3))
+example("broadcast_copy", lambda x: x.clone().copy_(3), ramp(2, 3))
 example("as_strided", lambda x: x.t().as_strided((2, 2), (1, 2)), ramp(2, 3))
 example("as_strided", lambda x: x[1:].as_strided((2,), (1,), 4), ramp(3, 3))
 example(

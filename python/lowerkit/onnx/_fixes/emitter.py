@@ -213,10 +213,11 @@ class Emitter:
         return value.shape is not None and bool(value.shape.is_static())
 
     def have_one_shape(self, first: Any, second: Any) -> bool:
-        """Whether that is sure. Dynamic sizes agree if they have one name."""
-        if first.shape is None or second.shape is None or first.shape.dims != second.shape.dims:
+        """Whether that is sure. Dynamic sizes agree if they have one name. A number is a scalar."""
+        one, other = (x.shape if isinstance(x, ir.Value) else ir.Shape([]) for x in (first, second))
+        if one is None or other is None or one.dims != other.dims:
             return False
-        return all(isinstance(size, int) or size.value for size in first.shape)
+        return all(isinstance(size, int) or size.value for size in one)
 
     def fitting_factor(self, size: int | None, factor: float) -> float:
         """The factor, or else the nearest float32 by which Resize gets the size that torch gets."""
