@@ -4,6 +4,7 @@ Stock makes a float32 constant of each, and computes with sizes in float32. That
 number is then cast to float64, or rounded to a size.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,33 +26,42 @@ def _is_size(emitter: Emitter, node: Any) -> bool:
     return bool(node.op_type == "Cast" and emitter.type(node.inputs[0]) == T.INT64)
 
 
-def _loses_digits(emitter: Emitter, value: Any, of_sizes: bool, steps: int = 0) -> bool | None:
-    """None unless the value is computed from Python's numbers alone, and from sizes if allowed."""
-    node = value.producer()
-    if node is None or node.domain or steps > _MOST_STEPS:
-        return None
-    if (number := emitter.written_number(value)) is not None:
-        return _is_rounded(number)
-    if of_sizes and _is_size(emitter, node):
-        return False
-    # The result of an earlier call is a float32 tensor in torch too, unless it is a size.
-    if node.op_type not in _ARITHMETIC or not (of_sizes or node.graph is None):
-        return None
-    if node.op_type == "Cast" and emitter.type(node.inputs[0]) != T.FLOAT:
-        return None
-    found = [_loses_digits(emitter, x, of_sizes, steps + 1) for x in node.inputs]
-    return None if None in found else any(found) or node.op_type in ("Log", "Sqrt")
+def _loses_digits(emitter: Emitter, result: Any, of_sizes: bool) -> bool | None:
+    """None unless the result is computed from Python's numbers alone, and from sizes if allowed."""
+
+    @functools.cache  # as in `s + s`, many paths may lead to one value
+    def loses(value: Any, steps: int) -> bool | None:
+        node = value.producer()
+        if node is None or node.domain or steps > _MOST_STEPS:
+            return None
+        if (number := emitter.written_number(value)) is not None:
+            return _is_rounded(number)
+        if of_sizes and _is_size(emitter, node):
+            return False
+        # The result of an earlier call is a float32 tensor in torch too, unless it is a size.
+        if node.op_type not in _ARITHMETIC or not (of_sizes or node.graph is None):
+            return None
+        if node.op_type == "Cast" and emitter.type(node.inputs[0]) != T.FLOAT:
+            return None
+        found = [loses(x, steps + 1) for x in node.inputs]
+        return None if None in found else any(found) or node.op_type in ("Log", "Sqrt")
+
+    return loses(result, 0)
 
 
-def _in_double(emitter: Emitter, value: Any) -> Any:
-    node = value.producer()
-    if (number := emitter.written_number(value)) is not None:
-        return emitter.value_of(number, T.DOUBLE)
-    if _is_size(emitter, node):
-        return emitter.cast(node.inputs[0], T.DOUBLE)
-    if node.op_type == "Cast":
-        return _in_double(emitter, node.inputs[0])
-    return emitter.op(node.op_type, *(_in_double(emitter, x) for x in node.inputs))
+def _in_double(emitter: Emitter, result: Any) -> Any:
+    @functools.cache
+    def widened(value: Any) -> Any:
+        node = value.producer()
+        if (number := emitter.written_number(value)) is not None:
+            return emitter.value_of(number, T.DOUBLE)
+        if _is_size(emitter, node):
+            return emitter.cast(node.inputs[0], T.DOUBLE)
+        if node.op_type == "Cast":
+            return widened(node.inputs[0])
+        return emitter.op(node.op_type, *map(widened, node.inputs))
+
+    return widened(result)
 
 
 def from_sizes(emitter: Emitter, value: Any) -> Any:
