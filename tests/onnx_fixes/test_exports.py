@@ -98,6 +98,31 @@ def test_numbers_in_a_function_that_stock_gets_right_are_no_fault(dtype):
     assert operators(ours) == operators(export(model, torch.ones(2, 2, dtype=dtype)))
 
 
+def test_as_strided_is_refused_only_if_it_reads_across_a_gap():
+    def windows(_, x):
+        views = x[x.size(0) // 2 :], x[:1].expand(3, 4), x[:, :3], x[x.size(0) // 2 :].t()
+        return [view.as_strided((2, 2), (1, 1)) for view in views]
+
+    model, shapes = Computed(windows), (({0: torch.export.Dim.DYNAMIC},),)
+    proto = export(model, torch.ones(6, 4), dynamic_shapes=shapes)
+    x = torch.arange(32.0).reshape(8, 4)
+    np.testing.assert_array_equal(run(proto, x), model(x))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="one stretch of memory"):
+        export(Computed(lambda _, x: x[:, :3].as_strided((2, 2), (2, 1))), x)
+
+
+def test_a_float_that_is_read_twice_is_widened_once():
+    def doubled(_, x):
+        factor = x.size(0) * 0.1
+        for _ in range(8):
+            factor = factor + factor
+        return x * factor
+
+    shapes = (({0: torch.export.Dim.DYNAMIC},),)
+    proto = export(Computed(doubled), torch.ones(3), dynamic_shapes=shapes, optimize=False)
+    assert operators(proto).count("Add") == 8
+
+
 def test_a_fix_applies_inside_a_branch():
     def choose(_, x, y):
         return torch.cond(x.sum() > 0, lambda x, y: x.atan2(y), lambda x, y: x // y, (x, y))

@@ -84,6 +84,17 @@ def _hint(size: Any) -> int | None:
     return hint
 
 
+def _gap(tensor: Any, order: Sequence[int]) -> Any:
+    """With the axes in this order: how many elements come before the first gap, or None."""
+    step = 1
+    for axis in reversed(order):
+        size, stride = tensor.shape[axis], tensor.stride(axis)
+        if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
+            return step
+        step = step * size
+    return None
+
+
 def _is_fraction(argument: Any) -> bool:
     return isinstance(argument, torch.fx.Node) and type(argument.meta.get("val")) is torch.SymFloat
 
@@ -298,35 +309,43 @@ class Call(Emitter):
     def traced_size(self, index: int, axis: int) -> int | None:
         return _hint(self._node.args[index].meta["val"].shape[axis])
 
+    @functools.cached_property
+    def _used(self) -> set[int] | None:
+        """The results that something reads, or None if it takes them all together."""
+        users = self._node.users
+        if any(user.target is not operator.getitem for user in users):
+            return None
+        return {user.args[1] for user in users if user.users}
+
     def is_used(self, index: int) -> bool:
         """Whether anything reads this one of the call's results."""
-        return any(
-            user.target is not operator.getitem or (user.args[1] == index and bool(user.users))
-            for user in self._node.users
-        )
+        return self._used is None or index in self._used
 
     def promoted_number(self, index: int) -> Any:
         return _promoted_number(self._node.args[index])
+
+    def _offset(self, tensor: Any) -> Any:
+        """Where the input of `as_strided` starts, counted as that call counts."""
+        return 0 if self._arguments()["storage_offset"] is None else tensor.storage_offset()
 
     def memory_order(self, index: int) -> list[Any] | None:
         """An argument's axes from the widest stride down, and its offset, if it has no gaps."""
         tensor = self._node.args[index].meta["val"]
         order = sorted(range(tensor.dim()), key=lambda axis: -(_hint(tensor.stride(axis)) or 0))
-        offset, step = tensor.storage_offset(), 1
-        for axis in reversed(order):
-            size = tensor.shape[axis]
-            if not (
-                statically_known_true(size == 1)
-                or statically_known_true(tensor.stride(axis) == step)
-            ):
-                return None
-            step *= size
-        return [order, offset] if isinstance(offset, int) else None
+        offset = self._offset(tensor)
+        return [order, offset] if isinstance(offset, int) and _gap(tensor, order) is None else None
 
     def starts_its_memory_in_order(self, index: int) -> bool:
-        sizes, found = self.sizes(self._args[index]) or [], self.memory_order(index)
-        moving = [axis for axis in found[0] if sizes[axis] != 1] if found else []
-        return 0 in sizes or (found is not None and moving == sorted(moving) and not found[1])
+        """Whether an argument's elements lie in order, as far as `as_strided` reads them."""
+        tensor, [result] = self._node.args[index].meta["val"], _results(self._node)
+        if statically_known_true(tensor.numel() == 0):
+            return True
+        steps = zip(result.shape, result.stride(), strict=True)
+        last = result.storage_offset() - tensor.storage_offset()
+        last += sum((size - 1) * stride for size, stride in steps)
+        gap = _gap(tensor, range(tensor.dim()))
+        is_in_order = gap is None or statically_known_true(last < gap)
+        return bool(is_in_order and statically_known_true(self._offset(tensor) == 0))
 
     def result_count(self) -> int:
         return len(_results(self._node))
