@@ -79,7 +79,9 @@ def test_a_script_gets_its_arguments_as_they_are(project, start):
 @pytest.mark.parametrize("hook", ["pass", "sys.excepthook = lambda *e: traceback.print_tb(e[2])"])
 def test_ctrl_c_ends_the_process_as_under_python(project, start, hook):
     (project / "job.py").write_text(f"import sys, traceback; {hook}\nraise KeyboardInterrupt")
-    assert assert_runs_as_python_does(project, *start).returncode == -signal.SIGINT
+    status = assert_runs_as_python_does(project, *start).returncode
+    # Python 3.13 itself forgets the signal while that hook runs.
+    assert status == -signal.SIGINT or (hook != "pass" and sys.version_info >= (3, 13))
 
 
 def test_the_last_line_says_what_was_accelerated_and_what_fell_back(project):
