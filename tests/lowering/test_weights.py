@@ -97,7 +97,7 @@ def test_the_guards_of_resizing_go_with_the_last_shared_storage():
         from lowerkit._weights import lazy_copies
 
         weight = torch.ones(1 << 20)
-        lazy_copies.of_storage(weight.untyped_storage())
+        lazy_copies.of_storage(weight)
         print(weight.resize_(1 << 21).fill_(2).sum().item())
         del weight
         print("resize_" in {*vars(torch.Tensor), *vars(torch.UntypedStorage)})
@@ -105,11 +105,21 @@ def test_the_guards_of_resizing_go_with_the_last_shared_storage():
     assert output_of(script).split() == ["4194304.0", "False"]
 
 
-@pytest.mark.parametrize("hand_out", [torch.Tensor.numpy, np.from_dlpack])
-def test_memory_that_was_handed_out_is_copied(hand_out):
+HAND_OUTS = {
+    "numpy": lambda weight: weight.detach().numpy(),
+    "DLPack, of a view": lambda weight: np.from_dlpack(weight.detach()),
+    "DLPack": np.from_dlpack,
+}
+
+
+@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("hand_out", HAND_OUTS)
+def test_memory_that_was_handed_out_is_copied(hand_out, kind):
     model, args = wide()
+    del model.linear.weight
+    model.linear.weight = kind(torch.randn(WIDTH, WIDTH)).requires_grad_(False)
     *_, stock = whole(torch.export.export(model, args))
-    array = hand_out(model.linear.weight.detach())
+    array = HAND_OUTS[hand_out](model.linear.weight)
     with served_by("xnnpack_weights"):
         *_, ours = whole(torch.export.export(model, args))
     with torch.no_grad():

@@ -1,5 +1,6 @@
 import re
 import signal
+import sys
 import zipfile
 
 import pytest

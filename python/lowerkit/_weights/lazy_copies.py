@@ -23,17 +23,19 @@ def _share(storage: Any) -> Any:
     return copy
 
 
-def of_storage(storage: Any) -> Any:
-    """A lazy copy, or None if a real one must be made.
+def of_storage(tensor: torch.Tensor) -> Any:
+    """A lazy copy of the tensor's storage, or None if a real one must be made.
 
-    torch would miss a write from outside, and its own writes move the values to new memory. So no
-    other tensor may have the storage, since DLPack may have handed that out, and nor may NumPy.
+    torch would miss a write from outside, and its own writes move the values to new memory. DLPack
+    and NumPy hand out memory by holding a tensor, so nothing may hold this one or its storage.
     """
+    storage = tensor.untyped_storage()
     if (
         type(storage) is not torch.UntypedStorage
         or storage.device.type != "cpu"
         or storage.nbytes() < MIN_BYTES
         or not storage.resizable()
+        or tensor._use_count() > 1
         or _C._storage_Use_Count(storage._cdata) > 2  # its tensor, and `storage`
     ):
         return None

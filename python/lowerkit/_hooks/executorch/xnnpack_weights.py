@@ -25,7 +25,7 @@ def _in_file_order(array: NDArray[Any], groups: int | None, *, to_nhwc: bool) ->
 
 def _lasting_bytes(weight: torch.Tensor, groups: int | None, *, to_nhwc: bool) -> Any:
     """No later write to the weight changes them."""
-    copy = lazy_copies.of_storage(weight.untyped_storage())
+    copy = lazy_copies.of_storage(weight)
     source = weight if copy is None else lazy_copies.upon(copy, weight)
     view = _in_file_order(torch_memory.as_array(source, pin=False), groups, to_nhwc=to_nhwc)
     array = tensor.to_numpy(view)

@@ -47,9 +47,7 @@ def _shape_of_factors(rule: Any, layer: Any) -> list[int]:
 def _lazy_copy(weights: Any) -> NDArray[Any] | None:
     if not isinstance(weights, torch.Tensor) or not lazy_copies.fills_storage(weights):
         return None
-    if weights._use_count() > 1:  # DLPack may have handed out this very tensor
-        return None
-    storage = lazy_copies.of_storage(weights.untyped_storage())
+    storage = lazy_copies.of_storage(weights)
     if storage is None:
         return None
     return torch_memory.as_array(lazy_copies.upon(storage, weights), pin=False)
