@@ -123,7 +123,7 @@ def test_torchscript_writes_stocks_bytes(name):
     ids=str,
 )
 def test_torchscript_options(options):
-    model, inputs = TRACED["plain"]()
+    model, inputs = block(), image()  # of two like modules, stock makes either one the function
     expected = traced_bytes(copy.deepcopy(model), inputs, **options)
     with served_by("torchscript_batch_norms"):
         assert traced_bytes(model, inputs, **options) == expected
