@@ -17,11 +17,10 @@ from torch import nn
 
 import lowerkit
 from hardening.savers import editing_saver, program_saver, tracing_saver
-from lowerkit._hooks import HOOKS
 from onnx_edit import kit
 from onnx_io import kit as io_kit
 from opset13 import oracle
-from support import OWNERS, hosts, listing, maps
+from support import hosts, listing, maps
 
 
 def saved_files(saver):
@@ -183,10 +182,5 @@ _ALL_JOBS = {
     "map": Job("map_loop", mapped_rows),
     "tensors": Job(None, conversions),
 }
-_SINCE = {hook.name: hook.since.replace(" ", ">=").split(",>=") for hook in HOOKS if hook.since}
-JOBS = {
-    name: job
-    for name, job in _ALL_JOBS.items()
-    if OWNERS.get(job.hook) in (None, *hosts.TARGETS)
-    and all(map(hosts.has, _SINCE.get(job.hook, ())))
-}
+_SERVING = {None, *(hook.name for hooks in hosts.TARGETS.values() for hook in hooks)}
+JOBS = {name: job for name, job in _ALL_JOBS.items() if job.hook in _SERVING}

@@ -16,6 +16,7 @@ import lowerkit
 from support import served_by
 from support.bodies import CHANGED_IN_OPSET_20
 from support.onnx_files import Computed, assert_computes
+from support.programs import needs_replay
 
 op = onnxscript.opset18
 
@@ -130,6 +131,7 @@ def test_the_optimizer_makes_the_same_rewrites_in_far_fewer_tries(monkeypatch):
     assert 0 < len(tries) < stock_tries / 5
 
 
+@needs_replay
 def test_the_recorded_call_stacks_are_stocks_and_torch_resolves_fewer(monkeypatch):
     def twice(x):
         return x.sin().cos()

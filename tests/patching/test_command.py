@@ -140,7 +140,7 @@ def test_status_shows_every_target_and_hook_active_with_the_real_hosts():
         for name, hook in status.hooks.items():
             assert hook.description
             assert shown[name][1].startswith(hook.description)
-            assert shown[name][0] == "active" or target not in TARGETS
+    assert {shown[hook.name][0] for hooks in TARGETS.values() for hook in hooks} == {"active"}
     assert "onnx_save" not in run("status").stdout
 
 

@@ -39,10 +39,17 @@ def needs(requirement, because):
     return pytest.mark.skipif(not has(requirement), reason=f"needs {requirement}: {because}")
 
 
+def is_new_enough_for(hook):
+    return all(has(release.replace(" ", ">=")) for release in hook.since.split(", ") if release)
+
+
 _HOSTS = {"arm": "executorch", "executorch": "executorch", "nnapi": "torch<2.16"}
-# The targets of patch() whose host is here and has the feature. Other folders are not collected.
+# The targets of patch() whose host is here and has the feature, with the hooks that it is new enough
+# for. The folders of other targets are not collected.
 TARGETS = {
-    name: _hooks.hooks_of(name)
+    name: hooks
     for name, target in _hooks.TARGETS.items()
     if has(_HOSTS.get(name, "torch")) and not target.needs_naming
+    if (hooks := [*filter(is_new_enough_for, _hooks.hooks_of(name))])
+    if any(hook.owner == name for hook in hooks)
 }
