@@ -44,8 +44,8 @@ def is_new_enough_for(hook):
 
 
 _HOSTS = {"arm": "executorch", "executorch": "executorch", "nnapi": "torch<2.16"}
-# The targets of patch() whose host is here and has the feature, with the hooks that it is new enough
-# for. The folders of other targets are not collected.
+# The targets of patch() whose host is here and has the feature, with the hooks that it is new
+# enough for. The folders of other targets are not collected.
 TARGETS = {
     name: hooks
     for name, target in _hooks.TARGETS.items()
