@@ -76,6 +76,7 @@ sweep-onnx-io: build .venv/has-test
 
 # Random traced graphs beside stock. ARGS="COUNT FIRST_SEED" picks others than the first 5,000.
 sweep-opset13: build .venv/has-test
+	LOWERKIT_TEST_SWEEP=1 $(PY) -m pytest tests/opset13/test_results.py
 	PYTHONPATH=tests $(PY) -m opset13.graphs $(ARGS)
 
 # The bindings' tests and the injected faults, on a copy of the package with a sanitized extension.

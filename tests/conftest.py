@@ -17,6 +17,7 @@ if not hosts.has("executorch>=1.4"):
     collect_ignore.append("lowering")
 
 torch.set_num_threads(1)
+gc.set_threshold(10_000)  # an export makes millions of objects
 # A shell starts a background job with Ctrl-C ignored, and some tests send it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 # torch prints every graph as soon as anyone listens to this log, and pytest would.
@@ -28,8 +29,13 @@ def pytest_collection_modifyitems(config, items):
         slow = {item for item in items if item.get_closest_marker("sweep")}
         config.hook.pytest_deselected(items=list(slow))
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def old_objects_left_out():
+    """Or each full collection would walk all that the hosts have imported so far."""
     gc.collect()
-    gc.freeze()  # or each full collection would walk all that the hosts have imported
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -46,7 +46,10 @@ sys.exit(0)
 
 @pytest.mark.parametrize(
     ("code", "status"),
-    [("export(frozen, 'm.onnx'); raise SystemExit(5)", 5), ("export(linear, 'm.onnx')", 0)],
+    [
+        ("export(frozen, 'm.onnx'); raise SystemExit(5)", 5),
+        pytest.param("export(linear, 'm.onnx')", 0, marks=pytest.mark.sweep),
+    ],
 )
 def test_otherwise_the_status_is_the_scripts(tmp_path, code, status):
     assert run(tmp_path / "out", FROZEN + code, "--check")[0].returncode == status

@@ -81,13 +81,6 @@ def growth(run, rounds):
     }
 
 
-@pytest.fixture(autouse=True)
-def old_objects_left_out():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def assert_no_leak(run, rounds=ROUNDS):
     """A leak is at least one thing, or 16 bytes, in every round. A table that grows is rare, so
     one of a few tries shows none."""

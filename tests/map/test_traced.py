@@ -311,6 +311,7 @@ def test_bad_input_is_explained_in_a_graph_too(choose, message):
         torch.compile(model, backend="eager")(rows(3))
 
 
+@pytest.mark.sweep
 def test_compile_with_no_options():
     def forward(run, x):
         return run(lambda row: row.sin() * 2, x)

@@ -12,6 +12,7 @@ from lowerkit.onnx import symbolic_opset13
 from opset13 import examples, families, oracle
 from support import jit, served_by
 from support.onnx_files import Computed, assert_computes, traced_bytes
+from support.programs import IS_SWEEP
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -122,7 +123,7 @@ def test_a_refusal_names_the_operator_and_the_cause(case, message):
 
 @pytest.mark.parametrize("family", families.FAMILIES)
 def test_sweep(family):
-    for case in itertools.islice(families.cases(family), 45):
+    for case in itertools.islice(families.cases(family), 45 if IS_SWEEP else 20):
         oracle.assert_right(case, ours(case), declared=family not in DECLARED_AS_IN_STOCK)
 
 
