@@ -180,7 +180,10 @@ def _process_constant(
     elif hasattr(_stock, "_add_const"):  # it also handles the narrow floats of executorch 1.4
         _stock._add_const(tosa_graph, to_numpy(values), argument, name=argument.name)
     else:
-        tosa_graph.addConst(shape, argument.dtype, to_numpy(values), name=argument.name)
+        array = to_numpy(values)
+        if hasattr(_stock, "_prepare_const_values_for_tosa_dtype"):  # executorch 1.3
+            array = _stock._prepare_const_values_for_tosa_dtype(array, argument.dtype)
+        tosa_graph.addConst(shape, argument.dtype, array, name=argument.name)
 
 
 def process_inputs_to_parameters(
