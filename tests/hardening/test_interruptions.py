@@ -20,11 +20,18 @@ COMPILERS = [name for name, job in JOBS.items() if job.is_slow]
 HOME = os.path.dirname(lowerkit.__file__)
 
 
+def our_context_variables():
+    """Not torch's, which come into being as its settings are first changed and put back."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("lowerkit.")]
+    values = (value for module in modules for value in vars(module).values())
+    return [value for value in values if type(value) is contextvars.ContextVar]
+
+
 def state():
     return {
         "scope": this_thread.scope,
         "collector": (gc.get_threshold(), gc.isenabled()),
-        "context": {name for name, value in contextvars.copy_context().items() if value},
+        "context": {variable for variable in our_context_variables() if variable.get(None)},
         "modes": (_get_current_dispatch_mode_stack(), torch._C._len_torch_function_stack()),
         "keys": (
             str(torch._C._dispatch_tls_local_include_set()),
