@@ -48,10 +48,11 @@ CHART = Path("build/kernels.png")
 Ratios = dict[str, float]
 
 
-def against_copy(plain: np.ndarray, rivals: dict[str, Callable[[], object]]) -> Ratios:
+def against_copy(
+    plain: np.ndarray, rivals: dict[str, Callable[[], object]], rounds: int = 21
+) -> Ratios:
     """Each rival's time as a multiple of copying `plain` into a new array."""
-    repeats = max(2, min(200, (16 << 20) // plain.nbytes))
-    repeats, rounds = (1, 15) if plain.nbytes > 16 << 20 else (repeats, 21)
+    repeats = 1 if plain.nbytes > 16 << 20 else max(2, min(200, (16 << 20) // plain.nbytes))
     seconds = harness.time_in_turns({"copy": plain.copy, **rivals}, rounds, repeats)
     return {name: seconds[name] / seconds["copy"] for name in rivals}
 
@@ -100,7 +101,7 @@ def second_thread(case: Case, dtype: torch.dtype) -> Ratios:
 
     rivals = {str(threads): functools.partial(run, threads) for threads in (1, 2)}
     try:
-        return against_copy(lowerkit.to_numpy(tensor), rivals)
+        return against_copy(lowerkit.to_numpy(tensor), rivals, rounds=61)
     finally:
         lowerkit.set_num_threads(None)
 

@@ -217,8 +217,8 @@ static bool are_crowded(size_t count, ptrdiff_t stride, size_t most) {
 static bool needs_stage(const lk_plane *plane, const lk_box *box) {
     /* Single bytes need strips of 16 rows. Those gain only in the cache, and on unaligned rows. */
     if (plane->width == 1 &&
-        (box->whole_bytes > CACHED_BOX ||
-         lk_magnitude(plane->dst_row) % LK_TILE_BYTES == 0 || are_crowded(16, plane->dst_row, 6))) {
+        (box->whole_bytes > CACHED_BOX || lk_magnitude(plane->dst_row) % LK_TILE_BYTES == 0 ||
+         are_crowded(16, plane->dst_row, 6))) {
         return true;
     }
     return lk_min(plane->rows, plane->cols) * plane->width < LK_CACHE_LINE ||

@@ -11,7 +11,8 @@ typedef struct {
     const char *src_end;
     char *dst;
     size_t item_size;
-    size_t whole_bytes; /* before it was cut into slices: whether it can be in cache hangs on this */
+    size_t
+        whole_bytes; /* before it was cut into slices: whether it can be in cache hangs on this */
     size_t rank;
     lk_copy_axis axes[LK_MAX_RANK];
 } lk_box;

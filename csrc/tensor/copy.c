@@ -8,7 +8,7 @@
  * milliseconds. */
 #define BYTES_PER_WAITING_THREAD (24 * LK_MIB)
 /* Below this, starting a second thread costs more than it saves on some shapes. */
-#define LEAST_SHARED_BYTES (6 * LK_MIB)
+#define LEAST_SHARED_BYTES (8 * LK_MIB)
 /* The least work in a slice, and the least of its runs in the source. */
 #define SLICE_BYTES (512 * LK_KIB)
 #define SLICE_RUN ((size_t)512)

@@ -73,7 +73,7 @@ void test_shared_boxes(const lk_kernels *kernels) {
     check_planes(&engine, 8, 41, 101, 199, 808);
     check_planes(&engine, 8, 1, 20011, 41, 160088);
     check_planes(&engine, 8, 2, 3, 140001, 24);
-    CHECK(lk_useful_threads(8, 5 * LK_MIB) == 1, "too little to share");
+    CHECK(lk_useful_threads(8, 7 * LK_MIB) == 1, "too little to share");
     CHECK(lk_useful_threads(3, 1024 * LK_MIB) == 3, "enough to wait for a core");
     CHECK(lk_useful_threads(0, 1024 * LK_MIB) == 1, "always one");
     const size_t now = lk_useful_threads(2, 8 * LK_MIB);
