@@ -1,4 +1,4 @@
-"""The table of hooks and targets. Hooks are the only code that assigns into a host.
+"""The table of hooks and targets. Only hooks and `_weights/resizes.py` assign into a host.
 
 A hook is one file. The file's name is the hook's name, and the first line of its docstring is the
 description that users see. It defines `install(host, patch)`; see `contract`.
