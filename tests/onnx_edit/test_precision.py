@@ -67,6 +67,18 @@ def test_each_way_to_state_a_type(constant):
     kit.assert_same(kit.results(result), kit.results(model))
 
 
+def test_an_annotation_follows_a_copy_that_goes():
+    model = model_of(
+        f"{HEAD} {W} {{ a = Neg(x)  b = Identity(a)  s = Identity(w)  y = Mul(b, s) }}"
+    )
+    note = model.graph.quantization_annotation.add(tensor_name="b")
+    note.quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="s")
+    result, _ = converted(model)
+    [note] = result.graph.quantization_annotation
+    assert "Identity" not in kit.ops(result.graph)
+    assert (note.tensor_name, note.quant_parameter_tensor_names[0].value) == ("a", "w")
+
+
 def test_a_sparse_constant():
     model = model_of(f"{HEAD} {{ k = Constant<value_float = 0.0>()  y = Add(x, k) }}")
     parts = map(numpy_helper.from_array, (np.float32([2.5]), np.int64([3])))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
-from onnx import FunctionProto, ModelProto, NodeProto, TensorProto
+from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from lowerkit.onnx._file import protos
 
@@ -70,6 +70,12 @@ def rename_in_node(node: NodeProto, renamer: Renamer) -> None:
             _rename_field(configuration.sharding_spec, "tensor_name", renamer)
 
 
+def rename_in_annotations(graph: GraphProto, renamer: Renamer) -> None:
+    for note in graph.quantization_annotation:
+        _rename_field([note], "tensor_name", renamer)
+        _rename_field(note.quant_parameter_tensor_names, "value", renamer)
+
+
 def rename_declarations(body: protos.Body, renamer: Renamer) -> None:
     """Renames a body's inputs, outputs, initializers and annotations, but not its nodes."""
     _rename_field(body.value_info, "name", renamer)
@@ -79,9 +85,7 @@ def rename_declarations(body: protos.Body, renamer: Renamer) -> None:
         return
     sparse = [tensor.values for tensor in body.sparse_initializer]
     _rename_field([*body.input, *body.output, *body.initializer, *sparse], "name", renamer)
-    for note in body.quantization_annotation:
-        _rename_field([note], "tensor_name", renamer)
-        _rename_field(note.quant_parameter_tensor_names, "value", renamer)
+    rename_in_annotations(body, renamer)
 
 
 class Scope:

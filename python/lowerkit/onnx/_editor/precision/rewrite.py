@@ -5,7 +5,7 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto, helper
 
-from lowerkit.onnx._editor.edits.scopes import Namespace, Scope
+from lowerkit.onnx._editor.edits.scopes import Namespace, Scope, rename_in_annotations
 from lowerkit.onnx._editor.precision import operators, types
 from lowerkit.onnx._editor.precision.steps import Flow, Mode, Step, Use, Value
 from lowerkit.onnx._editor.storage import weights
@@ -156,12 +156,25 @@ class Rewriter:
                 elif new:
                     types.set_element(info.type, new)
             protos.remove_all(scope.body.value_info, stale)
+            self._move_annotations(scope, final)
         outputs = {(s, info.name): info for s in self._space.scopes for info in s.body.output}
         for value in described:
             if (info := outputs.get((value.scope, value.name))) is not None:
                 copy = protos.append_copy(value.scope.body.value_info, info)
                 copy.name = self._name(value, self._own_types[value])
                 types.set_element(copy.type, self._own_types[value])
+
+    def _move_annotations(self, scope: Scope, final: dict[tuple[Scope, str], int]) -> None:
+        """From each Cast or Identity that is gone, to the value that it read."""
+
+        def lasting(name: str) -> str:
+            home = scope.home_of(name)
+            alias = self._flow.aliases[home].get(name)
+            if alias is None or final[home, name]:
+                return name
+            return self._name(alias.value, self._own_types[alias.value])
+
+        rename_in_annotations(scope.body, lasting)
 
     def _connect_readers(self) -> None:
         uses = [use for step in self._flow.steps for use in step.uses]
