@@ -11,6 +11,7 @@ import os
 import sys
 
 import pytest
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 import lowerkit
 from hardening.jobs import JOBS
@@ -60,9 +61,17 @@ GAUGES = {
 } | {f"references to {each!r:.40}": functools.partial(sys.getrefcount, each) for each in SHARED}
 
 
-def read_gauges(into):
-    # This cache keeps up to 4,096 attribute names alive, and torch makes new ones all the time.
+def clear_caches():
+    # This one keeps up to 4,096 attribute names alive, and torch makes new ones all the time.
     sys._clear_type_cache()
+    # These two have no bound, and keep each delegate that ExecuTorch has made, with its weights.
+    FakeTensorMode.cache_clear()
+    if backends := sys.modules.get("executorch.exir.backend.utils"):
+        backends.is_same_node.cache_clear()
+
+
+def read_gauges(into):
+    clear_caches()
     gc.collect()
     for index, gauge in enumerate(GAUGES.values()):
         into[index] = gauge()
