@@ -57,7 +57,7 @@ def square(side, dtype="f4"):
 
 @pytest.mark.parametrize("dtype", [None, ml_dtypes.bfloat16])
 def test_a_permutation_on_several_threads(dtype):
-    source = square(1472)
+    source = square(1536)  # enough for threads, and at a stride that needs a stage
     lowerkit.set_num_threads(3)
     needs_stage = dtype is not None or _C.CPU_TIER != "portable"
     assert_withstands(
