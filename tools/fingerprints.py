@@ -7,7 +7,6 @@ import argparse
 import ast
 import collections
 import contextlib
-import copy
 import difflib
 import importlib
 import importlib.metadata
@@ -28,9 +27,8 @@ PACKAGES = ("torch", "executorch", "torchao", "onnx", "onnx-ir", "onnxscript", "
 Survey = dict[str, Any]
 
 
-def _as_hashed(definition: ast.AST) -> str:
+def _as_hashed(tree: ast.AST) -> str:
     """The code without its comments, docstrings and annotations."""
-    tree = copy.deepcopy(definition)
     for node in ast.walk(tree):
         if isinstance(node, ast.arg):
             node.annotation = None
@@ -56,13 +54,13 @@ def survey() -> Survey:
     def note(host: ModuleType, names: Iterable[str], known: Mapping[str, str]) -> None:
         caller, found = sys._getframe(1), fingerprint.definitions(host, names)
         place = f"{Path(caller.f_code.co_filename).relative_to(ROOT)}:{caller.f_lineno}"
-        digest = fingerprint.digest(found.values())
+        digest = fingerprint.digest(found)
         repeats[key := f"{place} {host.__name__}"] += 1
         checks[f"{key} {repeats[key]}"] = {
             "title": f"{place}: {host.__name__}",
             "fingerprint": digest,
             "known_as": known.get(digest),
-            "code": {name: _as_hashed(tree) for name, tree in found.items()},
+            "code": {name: _as_hashed(fingerprint.parsed(code)) for name, code in found.items()},
         }
 
     contract.require_fingerprint = note

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 def collector_paused() -> Iterator[None]:
     """Turns the cycle collector off for a block.
 
-    An edit's index is many small lists that all live to its end. The collector would walk them
-    again and again, which takes a third of the time at 90,000 nodes.
+    It is for work whose many small objects all live to its end. Walking an edit's index again and
+    again takes a third of the time at 90,000 nodes.
     """
     was_enabled = gc.isenabled()
     gc.disable()

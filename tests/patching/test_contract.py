@@ -161,6 +161,12 @@ def test_a_fingerprint_sees_a_new_step(tmp_path):
         require_fingerprint(module, ["Pass.run"], FINGERPRINTS)
 
 
+def test_a_function_without_its_source_has_no_fingerprint(tmp_path):
+    module = load(tmp_path, "exec('def made(): pass')")
+    with pytest.raises(UnknownHostError, match="cannot read the source of made"):
+        require_fingerprint(module, ["made"], FINGERPRINTS)
+
+
 def test_a_fingerprint_sees_another_librarys_wrapper(tmp_path):
     module = load(tmp_path, KNOWN)
     module.Pass.run = functools.wraps(module.Pass.run)(lambda self, x: x)

@@ -134,6 +134,21 @@ def test_import_loads_no_host_and_a_later_host_is_patched():
     assert output_of(code).splitlines() == expected
 
 
+@needs("torch>=2.13", "it has replay")
+def test_replay_serves_a_program_from_a_file_in_a_process_that_has_exported_nothing(tmp_path):
+    repeats = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(4)))
+    program = torch.export.export(repeats, (torch.ones(1, 2),))
+    torch.export.save(program, tmp_path / "program.pt2")
+    code = """
+        import sys, lowerkit
+        lowerkit.patch()
+        import torch
+        torch.export.load(sys.argv[1]).run_decompositions()
+        print(lowerkit.status()["export"].hooks["replay"].calls > 0)
+    """
+    assert output_of(code, tmp_path / "program.pt2") == "True"
+
+
 def test_a_changed_host_declines_with_one_warning(monkeypatch):
     expected = export()
     host = sys.modules[EXPORTER]

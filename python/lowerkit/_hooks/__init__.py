@@ -179,8 +179,11 @@ HOOKS = [
 ]
 
 
+def with_included(target: str) -> list[str]:
+    included = TARGETS[target].includes if target in TARGETS else ()
+    return [target, *(name for other in included for name in with_included(other))]
+
+
 def hooks_of(target: str) -> list[Hook]:
     """The target's own hooks and shared ones, and then those of the targets that it includes."""
-    hooks = [hook for hook in HOOKS if target in hook.targets.split()]
-    included = TARGETS[target].includes if target in TARGETS else ()
-    return hooks + [hook for other in included for hook in hooks_of(other)]
+    return [hook for x in with_included(target) for hook in HOOKS if x in hook.targets.split()]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from lowerkit._hooks import HOOKS, TARGETS, WATCHING, Hook, hooks_of
+from lowerkit._hooks import HOOKS, TARGETS, WATCHING, Hook, hooks_of, with_included
 from lowerkit._hooks.tally import tallies
 from lowerkit._patching import releases
 from lowerkit._patching.import_watch import ImportWatcher, is_absent
@@ -36,9 +36,9 @@ _warned: set[str] = set()
 
 
 def _wanted() -> list[Hook]:
-    hooks = {hook for target, holders in _holders.items() if holders for hook in hooks_of(target)}
-    hooks -= _too_new
-    return [hook for hook in HOOKS if hook in hooks and hook.name not in _skipped]
+    on = {name for target, holders in _holders.items() if holders for name in with_included(target)}
+    hooks = (hook for hook in HOOKS if not on.isdisjoint(hook.targets.split()))
+    return [hook for hook in hooks if hook not in _too_new and hook.name not in _skipped]
 
 
 def _waiting() -> list[Hook]:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
+from lowerkit._collector import collector_paused
 from lowerkit._hooks.contract.checks import UnknownHostError
 
 _IGNORED_FIELDS = frozenset(
@@ -39,12 +40,7 @@ def _describe(node: object) -> str:
     return f"{type(node).__name__}({inside})"
 
 
-def digest(definitions: Iterable[ast.AST]) -> str:
-    return hashlib.sha256(_describe(list(definitions)).encode()).hexdigest()[:10]
-
-
-@functools.cache
-def _parsed(code: Any) -> ast.AST:
+def parsed(code: Any) -> ast.AST:
     source = inspect.getsource(code)
     if inspect.ismodule(code):
         return ast.parse(source)
@@ -55,7 +51,25 @@ def _parsed(code: Any) -> ast.AST:
     return definition
 
 
-def _definition(host: ModuleType, name: str, found: Any) -> ast.AST:
+@functools.cache
+def _description(code: Any) -> str:
+    """The tree itself is not kept: its many objects would bring on a full garbage collection."""
+    with collector_paused():
+        return _describe(parsed(code))
+
+
+def digest(found: Mapping[str, Any]) -> str:
+    """The fingerprint of what `definitions` has found."""
+    descriptions = []
+    for name, code in found.items():
+        try:
+            descriptions.append(_description(code))
+        except (OSError, TypeError, SyntaxError) as error:
+            raise UnknownHostError(f"cannot read the source of {name}: {error}") from None
+    return hashlib.sha256(",".join(descriptions).encode()).hexdigest()[:10]
+
+
+def _definition(host: ModuleType, name: str, found: Any) -> Any:
     """Looks through the host's own decorators and our wrappers, and through nobody else's."""
     trusted = {host.__name__.partition(".")[0], "lowerkit", *sys.stdlib_module_names}
     while not (inspect.isclass(found) or inspect.ismodule(found)):
@@ -66,16 +80,13 @@ def _definition(host: ModuleType, name: str, found: Any) -> ast.AST:
         found = getattr(found, "__wrapped__", None) or found.__code__
         if inspect.iscode(found):
             break
-    try:
-        return _parsed(found)
-    except (OSError, TypeError, SyntaxError) as error:
-        raise UnknownHostError(f"cannot read the source of {name}: {error}") from None
+    return found
 
 
-def definitions(host: ModuleType, names: Iterable[str]) -> dict[str, ast.AST]:
-    """A name may be dotted, and one that this release lacks is passed over.
+def definitions(host: ModuleType, names: Iterable[str]) -> dict[str, Any]:
+    """The class, or the function's code, for each name. No names stand for the whole module.
 
-    No names stand for the whole module.
+    A name may be dotted, and one that this release lacks is passed over.
     """
     found: dict[str, Any] = {}
     for name in names:
@@ -95,7 +106,7 @@ def require_fingerprint(host: ModuleType, names: Iterable[str], known: Mapping[s
     shows how the code differs.
     """
     found = definitions(host, names)
-    fingerprint = digest(found.values())
+    fingerprint = digest(found)
     if fingerprint not in known:
         what = ", ".join(list(found)[:4]) + (" and others" if len(found) > 4 else "")
         raise UnknownHostError(f"the code of {what} is new to us (fingerprint {fingerprint})")
