@@ -52,7 +52,6 @@ ROWS = {
     "tiny": Row("Three layers", lambda _: jobs.tiny()),
     "no-repeats": Row("No two calls alike, dynamic", lambda n: jobs.without_repeats(n or 60)),
     "shallow": Row("Built-in decoder, narrow", lambda n: jobs.built_in_decoder(n or 30, **NARROW)),
-    "deep": Row("The same, 10x as deep", lambda n: jobs.built_in_decoder(10 * (n or 30), **NARROW)),
 }
 
 
@@ -83,9 +82,18 @@ def prepare(name: str, layers: int | None, is_patched: bool) -> Callable[[Path],
     return exporting(ROWS[name].job(layers), ROWS[name].to_onnx)
 
 
+def _print_growth() -> None:
+    """Of lowerkit alone, since stock had not finished the deeper one after 20 minutes."""
+    runs = {n: first_runs.in_new_process(prepare, "shallow", n, True)[0] for n in (30, 300)}
+    rows = ([str(n), f"{run.seconds:.3g}", harness.highest_peak([run])] for n, run in runs.items())
+    harness.print_table("Ten times the layers", ["Layers", "lowerkit s", "Peak MB"], rows)
+
+
 def main(names: Sequence[str] = (), layers: int | None = None, rounds: int = 1) -> None:
     labels = {name: ROWS[name].label for name in names or ROWS}
     first_runs.print_table("A first export", prepare, labels, layers, rounds)
+    if not names and not layers:
+        _print_growth()
 
 
 if __name__ == "__main__":
