@@ -112,7 +112,7 @@ HAND_OUTS = {
 }
 
 
-@pytest.mark.parametrize("kind", [nn.Parameter, nn.Buffer])
+@pytest.mark.parametrize("kind", [nn.Parameter, pytest.param(nn.Buffer, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("hand_out", HAND_OUTS)
 def test_memory_that_was_handed_out_is_copied(hand_out, kind):
     model, args = wide()

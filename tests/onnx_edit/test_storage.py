@@ -154,6 +154,7 @@ def test_a_weight_larger_than_the_buffer_is_permuted(kind, perm, tmp_path, monke
     assert found.tolist() == array.transpose(perm).tolist()
 
 
+@pytest.mark.sweep
 def test_a_model_above_2_gb_is_edited_in_little_memory(tmp_path):
     """The data file is sparse, so only the result takes room."""
     model = kit.model_of("() => (uint8[12000,8000] y) { y = Transpose(w) }")

@@ -147,6 +147,7 @@ def test_a_group_norm_of_rejoined_pieces(seed):
     assert graphs.in_a_child(lambda: graphs.our_outcome(case, feeds)) == "right"
 
 
+@pytest.mark.sweep
 def test_random_graphs_fare_no_worse_than_with_stock():
     graphs.warm_up()
     found = {seed: graphs.outcomes(graphs.draw_case(seed)) for seed in range(25)}

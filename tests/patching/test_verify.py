@@ -80,6 +80,7 @@ def test_each_torchscript_export_gets_a_verdict_and_the_script_sees_no_change(tm
     assert lines[7].startswith("accelerated onnx (6 calls")
 
 
+@pytest.mark.sweep
 def test_stock_draws_the_same_random_numbers(tmp_path):
     code = """
         import random, numpy.random
@@ -90,6 +91,7 @@ def test_stock_draws_the_same_random_numbers(tmp_path):
     assert lines[0].startswith(f"ONNX export to 'a.onnx': {AGREE}")
 
 
+@pytest.mark.sweep
 def test_stock_does_not_start_in_the_middle_of_another_threads_export(tmp_path):
     code = """
         import threading, time
@@ -186,6 +188,7 @@ def test_nnapi(tmp_path):
 
 
 @needs("executorch", "it lowers to TOSA")
+@pytest.mark.sweep
 def test_arm(tmp_path):
     result = python("-m", "lowerkit", "run", "--verify", EXAMPLES / "export_tosa.py", tmp_path)
     size = (tmp_path / "model.tosa").stat().st_size
