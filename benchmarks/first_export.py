@@ -83,7 +83,7 @@ def prepare(name: str, layers: int | None, is_patched: bool) -> Callable[[Path],
 
 
 def _print_growth() -> None:
-    """Of lowerkit alone, since stock had not finished the deeper one after 20 minutes."""
+    """Of lowerkit alone, since stock needs over 20 minutes for the deeper one."""
     runs = {n: first_runs.in_new_process(prepare, "shallow", n, True)[0] for n in (30, 300)}
     rows = ([str(n), f"{run.seconds:.3g}", harness.highest_peak([run])] for n, run in runs.items())
     harness.print_table("Ten times the layers", ["Layers", "lowerkit s", "Peak MB"], rows)
